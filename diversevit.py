@@ -1,0 +1,474 @@
+"""DiverseViT: train a ViT whose heads read different cues, then prune those that read a shortcut.
+
+After Nicolicioiu, Nicolicioiu, Alexe and Teney, "Learning Diverse Features in Vision Transformers
+for Improved Generalization" (2023). Equation numbers are the paper's.
+
+    1. Config     the model's shape and the experiment's settings
+    2. Model      a ViT whose last layer lays its heads open     Eq. 1, 2
+    3. L_Div      each head's input gradient, and their overlap  Eq. 3 to 6
+    4. Training                                                  Eq. 7
+    5. Selection  which heads to keep, with many labels, a few or none
+    6. Experiment, report and command
+
+Axes: B images, N tokens (the class token first), D channels, H heads, d channels in one head.
+ERM is plain training and Div adds L_Div. The shortcut holds in ID (in-distribution) data, and
+not in OOD (out-of-distribution) data.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+if TYPE_CHECKING or not __package__:
+    import data  # the file beside this one
+else:
+    from . import data  # the same file, installed as diversevit.data
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# 1. Config ----------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class ViTConfig:
+    """The shape of a ViT. The defaults are the paper's model."""
+
+    image_size: tuple[int, int] = (64, 32)
+    patch_size: int = 4
+    dim: int = 64  # D
+    depth: int = 6
+    heads: int = 4  # H
+    head_dim: int = 64  # d
+    mlp_dim: int = 128
+    classes: int = 2
+    channels: int = 3
+    stem: bool = False  # embed patches with stride-2 convolutions, not with one linear map
+    mean: tuple[float, ...] = (0.0,)  # pixels arrive in 0 to 1, and become (pixel - mean) / std
+    std: tuple[float, ...] = (1.0,)
+    qkv_bias: bool = False
+    eps: float = 1e-5  # of the layer norms
+    residual: bool = False  # around the last attention layer: a path that pruning cannot cut
+
+
+def option(default: Any, meaning: str, *, least: float | None = None, among: Any = None) -> Any:
+    return field(default=default, metadata={"help": meaning, "least": least, "among": among})
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "quick": {},
+    "paper": dict(patch_size=4, stem=False, depth=6, heads=4, head_dim=64, augment=False)
+    | dict(epochs=100, batch_size=80, lr=1e-3, decay=0.0, schedule="steps", lam=6.25, div_batch=80),
+}
+SHAPES = dict(epochs=6)
+FOLDER = dict(augment=False)  # a mirror image may belong to another class
+BACKBONE = dict(image_size=224, epochs=3, batch_size=64, lr=1e-4, lam=0.1, div_batch=8)
+
+
+@dataclass(frozen=True)
+class Config:
+    """The experiment. Each field is a flag; `configure` fills in a preset."""
+
+    dataset: str = option("shapes", "shapes (synthetic), mnist-cifar, waterbirds or a folder")
+    preset: str = option("quick", "the recipe that other flags change", among=list(PRESETS))
+    data: str = option(data.CACHE, "the folder for downloads and caches")
+    out: str = option("", "the folder for results; if empty, runs/DATASET-PRESET")
+    seed: int = option(0, "the first seed; it moves both data and weights", least=0)
+    seeds: int = option(1, "how many seeds", least=1)
+    device: str = option("auto", "cpu, cuda or mps; auto takes the fastest there is")
+    correlation: float = option(0.9, "how often a collage's easy cue agrees with the label")
+    image_size: int = option(64, "the side that a folder's images are resized to", least=1)
+    backbone: str = option("", "pretrained weights, of which only the last block trains")
+    patch_size: int = option(8, "the side of a patch", least=1)
+    stem: bool = option(True, "embed patches with convolutions, and centre the pixels")
+    dim: int = option(64, "D, a token's channels; the MLP has twice as many", least=1)
+    depth: int = option(2, "how many blocks", least=1)
+    heads: int = option(4, "H, the heads of each block", least=1)
+    head_dim: int = option(16, "d, a head's channels", least=1)
+    epochs: int = option(10, "passes over the training images", least=1)
+    batch_size: int = option(100, "images in a step", least=2)
+    lr: float = option(2e-3, "AdamW's highest learning rate", least=0)
+    decay: float = option(0.05, "weight decay; 0 is plain Adam", least=0)
+    schedule: str = option("cycle", "the rate rises and falls, or drops", among=["cycle", "steps"])
+    augment: bool = option(True, "mirror half of the training images")
+    lam: float = option(1.0, "lambda, the weight of L_Div in Eq. 7", least=0)
+    div_batch: int = option(25, "how many images of each batch estimate L_Div", least=1)
+    labels: int = option(16, "how many validation labels `few` may ask for", least=1)
+    select_by: str = option("mean", "what Sel and subset maximise", among=["mean", "worst-group"])
+    keep: str = option("", "heads such as 0,2 to score on the saved models, without training")
+    ceiling: bool = option(False, "also train ERM at correlation 0.5, which has no shortcut")
+
+    def __post_init__(self) -> None:
+        for f in fields(self):
+            value, least, among = getattr(self, f.name), f.metadata["least"], f.metadata["among"]
+            if (least is not None and not least <= value < 2**31) or (among and value not in among):
+                allowed = f"one of {', '.join(among)}" if among else f"from {least} to {2**31 - 1}"
+                raise data.InputError(f"--{f.name.replace('_', '-')} must be {allowed}, not {value}")
+
+
+def configure(**settings: Any) -> Config:
+    """The quick recipe, changed to suit the data set, then by the preset, then by `settings`."""
+    asked = Config(**settings)
+    folder = asked.dataset not in data.COLLAGES
+    recipe: dict[str, Any] = {"out": f"runs/{Path(asked.dataset).resolve().name}-{asked.preset}"}
+    recipe |= SHAPES if asked.dataset == "shapes" else FOLDER if folder else {}
+    recipe |= {"backbone": "facebook/dinov2-small"} if asked.dataset == "waterbirds" else {}
+    recipe |= BACKBONE if (recipe | settings).get("backbone") else {}
+    return Config(**recipe | PRESETS[asked.preset] | settings)
+
+
+# 2. Model -----------------------------------------------------------------------------------------
+
+
+class Block(nn.Module):
+    """A pre-norm transformer block."""
+
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        D, self.H, self.d = config.dim, config.heads, config.head_dim
+        self.norm1, self.norm2 = nn.LayerNorm(D, config.eps), nn.LayerNorm(D, config.eps)
+        self.q, self.k, self.v = (nn.Linear(D, self.H * self.d, config.qkv_bias) for _ in range(3))
+        self.out = nn.Linear(self.H * self.d, D)  # W_o
+        hidden = config.mlp_dim
+        self.mlp = nn.Sequential(nn.Linear(D, hidden), nn.GELU(), nn.Linear(hidden, D))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Eq. 1: h_i = softmax(Q_i K_iᵀ / √d) V_i.  Eq. 2: output = concat(h_1 … h_H) W_o."""
+        x = self.norm1(tokens)  # (B, N, D)
+        q, k, v = (w(x).unflatten(2, (self.H, -1)).transpose(1, 2) for w in (self.q, self.k, self.v))
+        heads = F.scaled_dot_product_attention(q, k, v)  # (B, H, N, d)
+        tokens = tokens + self.out(heads.transpose(1, 2).flatten(2))
+        return tokens + self.mlp(self.norm2(tokens))
+
+    def attend(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Eq. 1 for the class token alone: H outputs (B, d), and the attention (B, H, N).
+
+        The classifier reads no other token, so the last layer needs this one query q. Then
+        q (x W_k)ᵀ = (q W_kᵀ) xᵀ and a (x W_v) = (a x) W_v, so K and V are never formed. A key
+        bias would shift all scores alike, which softmax ignores.
+        """
+        queries = self.q(x[:, 0]).split(self.d, dim=1)
+        w_k, w_v = self.k.weight.split(self.d), self.v.weight.split(self.d)
+        b_v = [None] * self.H if self.v.bias is None else self.v.bias.split(self.d)
+        heads, attention = [], []
+        for i in range(self.H):
+            scores = (queries[i] @ w_k[i])[:, None] @ x.mT / math.sqrt(self.d)  # (B, 1, N)
+            attention.append(scores.softmax(dim=-1))
+            heads.append(F.linear((attention[i] @ x).squeeze(1), w_v[i], b_v[i]))
+        return heads, torch.cat(attention, dim=1)
+
+
+class Trunk(nn.Module):
+    """Everything before the last block: images (B, C, height, width) to tokens (B, N, D)."""
+
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        self.config, D, patch = config, config.dim, config.patch_size
+        layers: list[nn.Module] = []
+        width = config.channels
+        while config.stem and patch % 2 == 0:
+            patch //= 2
+            conv = nn.Conv2d(width, max(D // patch, 1), 3, stride=2, padding=1, bias=False)
+            width = conv.out_channels
+            layers += [conv, nn.BatchNorm2d(width), nn.ReLU()]
+        self.embed = nn.Sequential(*layers, nn.Conv2d(width, D, patch, stride=patch))
+        self.grid = [math.ceil(side / config.patch_size) for side in config.image_size]
+        self.cls = nn.Parameter(torch.randn(1, 1, D))
+        self.position = nn.Parameter(torch.randn(1, 1 + math.prod(self.grid), D))
+        self.blocks = nn.Sequential(*(Block(config) for _ in range(config.depth - 1)))
+        self.mean = nn.Buffer(torch.tensor(config.mean).view(-1, 1, 1))
+        self.std = nn.Buffer(torch.tensor(config.std).view(-1, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.shape[1:] == self.position.shape[1:]:
+            return images  # tokens from an earlier pass may stand in for their images
+        shape = (self.config.channels, *self.config.image_size)
+        if images.shape[1:] != shape:
+            raise data.InputError(f"Expected a batch of {shape} images, not {tuple(images.shape)}")
+        below, right = (-side % self.config.patch_size for side in shape[1:])
+        images = F.pad((images - self.mean) / self.std, (0, right, 0, below))  # to whole patches
+        patches = self.embed(images).flatten(2).transpose(1, 2)  # (B, N - 1, D)
+        tokens = torch.cat([self.cls.expand(len(images), 1, -1), patches], dim=1)
+        return self.blocks(tokens + self.position)
+
+
+class ViT(nn.Module):
+    """`model(images)` gives logits, and `model(images, keep=[2])` those of head 2 alone."""
+
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.classes = [str(i) for i in range(config.classes)]  # their names
+        self.trunk = Trunk(config)
+        self.last = Block(config)
+        self.norm = nn.LayerNorm(config.dim, config.eps)
+        self.classifier = nn.Linear(config.dim, config.classes)
+
+    def forward(self, images: Tensor, keep: Sequence[int] | None = None) -> Tensor:
+        return self.classifier(self.features(images, keep))
+
+    def features(self, images: Tensor, keep: Sequence[int] | None = None) -> Tensor:
+        """What the classifier reads, (B, D)."""
+        tokens = self.trunk(images)
+        heads, _ = self.last.attend(self.last.norm1(tokens))
+        return self.merge(heads, tokens[:, 0], keep)
+
+    def merge(self, heads: list[Tensor], cls: Tensor, keep: Sequence[int] | None = None) -> Tensor:
+        """Eq. 2 and the rest of the last block. Pruning zeroes heads, and rescales by H / kept."""
+        if keep is not None:
+            H, kept = len(heads), {int(i) for i in keep}
+            if not kept or not kept <= set(range(H)):
+                raise data.InputError(f"keep must name heads from 0 to {H - 1}, not {list(keep)}")
+            heads = [h * (H / len(kept) if i in kept else 0) for i, h in enumerate(heads)]
+        y = self.last.out(torch.cat(heads, dim=1))  # (B, D)
+        y = y + cls if self.config.residual else y
+        return self.norm(y + self.last.mlp(self.last.norm2(y)))
+
+    @staticmethod
+    def from_pretrained(name_or_folder: str | Path, **changes: Any) -> ViT:
+        """A Hugging Face ViT or DINOv2 with a new classifier. `changes` are ViTConfig fields."""
+        return pretrained_vit(str(name_or_folder), changes)
+
+
+# 3. L_Div -----------------------------------------------------------------------------------------
+
+
+@torch.enable_grad()
+def head_gradients(model: ViT, images: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits, and each head's share of the input gradient, (B, H, N, D).
+
+    Eq. 3: ∇x = ∂p*/∂x, where p* is the top logit and x the last attention layer's input.
+    Eq. 4: ∇x_i = (∂p*/∂h_i)(∂h_i/∂x), the part that flows through head i. The parts sum to ∇x.
+    """
+    tokens = model.trunk(images)
+    x = model.last.norm1(tokens).requires_grad_()
+    heads, _ = model.last.attend(x)
+    logits = model.classifier(model.merge(heads, tokens[:, 0]))
+    top = logits.max(dim=1).values.sum()  # each image's p* depends on its own x alone
+
+    # create_graph makes these gradients differentiable, so that a loss on them trains the weights.
+    at_heads = torch.autograd.grad(top, heads, create_graph=True)  # ∂p*/∂h_i, H of (B, d)
+    grads = []
+    for head, at_head in zip(heads, at_heads, strict=True):
+        (grad,) = torch.autograd.grad(head, x, grad_outputs=at_head, create_graph=True)
+        grads.append(grad)  # ∇x_i, (B, N, D)
+    return logits, torch.stack(grads, dim=1)
+
+
+def cosines(grads: Tensor) -> Tensor:
+    """Eq. 5: c_nij, the cosine between ∇x_i and ∇x_j at token n, (B, N, H, H)."""
+    unit = F.normalize(grads.transpose(1, 2), dim=-1, eps=1e-12)  # (B, N, H, D)
+    return unit @ unit.mT
+
+
+def diversity_loss(grads: Tensor) -> Tensor:
+    """Eq. 6: L_Div = (1/N) Σ_{i≠j} Σ_n c_nij², averaged over the batch."""
+    other_heads = 1 - torch.eye(grads.shape[1], dtype=grads.dtype, device=grads.device)
+    return (cosines(grads).square() * other_heads).sum(dim=(2, 3)).mean()
+
+
+# 4. Training --------------------------------------------------------------------------------------
+
+
+def objective(model: ViT, images: Tensor, labels: Tensor, config: Config) -> tuple[Tensor, Tensor]:
+    """Eq. 7: L = L_ERM + λ L_Div. Returns L and L_ERM. With λ = 0 this is ERM, at no extra cost."""
+    # Only the trunk runs in 16 bits, where a GPU has them: L_Div's gradients are tiny.
+    halve = images.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    with torch.autocast("cuda", torch.bfloat16) if halve else nullcontext():
+        tokens = model.trunk(images)
+    l_erm = F.cross_entropy(model(tokens), labels)
+    if config.lam == 0:
+        return l_erm, l_erm
+    # Eq. 6 is a mean over images, so a part of a shuffled batch estimates it without bias.
+    _, grads = head_gradients(model, tokens[: config.div_batch])
+    return l_erm + config.lam * diversity_loss(grads), l_erm
+
+
+def learning_rate(config: Config, done: float) -> float:
+    """The rate when a share `done` of training lies behind."""
+    if config.schedule == "steps":
+        return config.lr * 0.1 ** ((done >= 0.7) + (done >= 0.8))
+    return config.lr * min(0.04 + done / 0.25, (1 - done) / 0.75, 1)
+
+
+def train(
+    model: ViT,
+    split: data.Split,
+    config: Config,
+    *,
+    loss: Callable[[ViT, Tensor, Tensor, Config], tuple[Tensor, Tensor]] = objective,
+    watch: Callable[[int], dict[str, Any]] = lambda epoch: {},
+    resume: Path | None = None,
+) -> list[dict[str, Any]]:
+    """Train in place. Returns a record of each epoch, with whatever `watch(epoch)` adds to it.
+
+    `resume` is a file that is written after each epoch, and gone on from if it exists.
+    """
+    device = model.norm.weight.device
+    split, labels, gpu = split.to(device), split.labels.to(device), device.type == "cuda"
+    rate = torch.tensor(config.lr, device=device if gpu else "cpu")
+    optimizer = torch.optim.AdamW(
+        model.parameters(), rate, weight_decay=config.decay, fused=True, capturable=gpu
+    )
+    history: list[dict[str, Any]] = []
+    if resume and resume.exists():
+        saved = data.read_checkpoint(resume)
+        model.load_state_dict(saved["weights"])
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": saved["optimizer"]})
+        history, optimizer.param_groups[0]["lr"] = saved["history"], rate
+
+    def step(images: Tensor, labels: Tensor) -> Tensor:
+        optimizer.zero_grad()
+        total, l_erm = loss(model, images, labels, config)
+        total.backward()
+        optimizer.step()
+        return torch.stack([total, l_erm]).detach()
+
+    run_step = replayed(step) if gpu else step
+    B = min(config.batch_size, len(split))
+    steps = len(split) // B  # whole batches; the rest wait for the next shuffle
+    label = f"Seed {config.seed}, {'Div' if config.lam else 'ERM'}"
+    for t in data.progress(label, range(len(history) * steps, config.epochs * steps)):
+        epoch, i = divmod(t, steps)
+        if i == 0:
+            model.train()
+            start, sums = time.perf_counter(), torch.zeros(2, device=device)
+            generator = torch.Generator().manual_seed(config.seed * 100_003 + epoch)
+            order = torch.randperm(len(split), generator=generator).to(device)
+        batch = order[i * B : (i + 1) * B]
+        images = split.batch(batch).to(device)
+        if config.augment:
+            images[::2] = images[::2].flip(-1)
+        rate.fill_(learning_rate(config, t / (config.epochs * steps)))
+        sums += run_step(images, labels[batch])
+        # Reading a number makes the processor wait for a GPU, so look only now and then.
+        if (i % 10 == 0 or i == steps - 1) and not sums.isfinite().all():
+            raise FloatingPointError(f"{label}: the loss turned NaN. Try a lower --lr or --lam")
+        if i == steps - 1:
+            model.eval()
+            _, grads = head_gradients(model, split.batch(order[:32]).to(device))
+            record = {"l_erm": sums[1].item() / steps, "l_div": diversity_loss(grads).item()}
+            history.append(record | watch(epoch) | {"seconds": time.perf_counter() - start})
+            if resume:
+                weights, state = model.state_dict(), optimizer.state_dict()["state"]
+                data.write_checkpoint(resume, weights=weights, optimizer=state, history=history)
+    model.eval()
+    return history
+
+
+def replayed(step: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    """Record a step as a CUDA graph. Launching its small kernels one by one takes far longer."""
+    graph, stream, calls = torch.cuda.CUDAGraph(), torch.cuda.Stream(), itertools.count()
+    slots: list[Tensor] = []  # the fixed addresses that the graph reads and writes
+
+    def run(images: Tensor, labels: Tensor) -> Tensor:
+        if next(calls) < 3:  # CUDA's libraries must warm up first, on a stream of their own
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                losses = step(images, labels)
+            torch.cuda.synchronize()
+            return losses
+        if not slots:
+            slots.extend([images.clone(), labels.clone()])
+            with torch.cuda.graph(graph, stream=stream):
+                slots.append(step(*slots))
+        slots[0].copy_(images)
+        slots[1].copy_(labels)
+        graph.replay()
+        return slots[2]
+
+    return run
+
+
+# 5. Selection -------------------------------------------------------------------------------------
+
+Keep = tuple[int, ...]
+Pruned = Callable[[Keep], Tensor]  # from the heads to keep, to a split's logits (n, classes)
+
+
+def prunable(model: ViT, split: data.Split) -> Pruned:
+    """Run the trunk and the heads once, so that any choice of heads is cheap to try."""
+    outputs = []
+    with torch.no_grad():
+        for start in range(0, len(split), 100):
+            images = split.batch(slice(start, start + 100)).to(model.norm.weight.device)
+            tokens = model.eval().trunk(images)
+            outputs.append((model.last.attend(model.last.norm1(tokens))[0], tokens[:, 0].clone()))
+    heads = torch.cat([torch.stack(heads) for heads, _ in outputs], dim=1)  # (H, n, d)
+    parts = list(zip(heads.split(4096, 1), torch.cat([c for _, c in outputs]).split(4096), strict=True))
+
+    @torch.no_grad()
+    def logits(keep: Keep) -> Tensor:
+        return torch.cat([model.classifier(model.merge(list(h), c, keep)) for h, c in parts]).cpu()
+
+    return logits
+
+
+def build_model(config: Config, dataset: data.Dataset) -> ViT:
+    torch.manual_seed(config.seed)
+    _, channels, height, width = dataset.train.batch(slice(1)).shape
+    shared = {n: getattr(config, n) for n in ("patch_size", "stem", "dim", "depth", "heads", "head_dim")}
+    centre = {"mean": (0.5,), "std": (0.25,)} if config.stem else {}
+    return ViT(ViTConfig((height, width), mlp_dim=2 * config.dim, classes=len(dataset.classes), **shared, **centre))
+
+
+# Hugging Face's names for the weights, and ours.
+RENAMES = {
+    "vit.": "",
+    "dinov2.": "",
+    "embeddings.cls_token": "trunk.cls",
+    "embeddings.position_embeddings": "trunk.position",
+    "embeddings.patch_embeddings.projection": "trunk.embed.0",
+    "encoder.layer": "trunk.blocks",
+    "attention.attention.query": "q",
+    "attention.attention.key": "k",
+    "attention.attention.value": "v",
+    "attention.output.dense": "out",
+    "intermediate.dense": "mlp.0",
+    "output.dense": "mlp.2",
+    "mlp.fc1": "mlp.0",
+    "mlp.fc2": "mlp.2",
+    "layer_scale1.lambda1": "out.scale",
+    "layer_scale2.lambda1": "mlp.2.scale",
+    "layernorm_before": "norm1",
+    "layernorm_after": "norm2",
+    "layernorm": "norm",
+}
+
+
+def pretrained_vit(name: str, changes: dict[str, Any]) -> ViT:
+    shape, stored = data.read_pretrained(name)
+    config = ViTConfig(**{"image_size": (224, 224), "residual": True} | shape | changes)
+    model = ViT(config)
+    weights = {}
+    for key, tensor in stored.items():
+        for theirs, ours in RENAMES.items():
+            key = key.replace(theirs, ours)
+        weights[key.replace(f"trunk.blocks.{config.depth - 1}.", "last.")] = tensor.float()
+
+    # Positions were learnt on a square grid, which is resized as a picture would be.
+    cls, grid = weights["trunk.position"].tensor_split([1], dim=1)
+    grid = grid.mT.unflatten(2, (math.isqrt(grid.shape[1]), -1))
+    grid = F.interpolate(grid, model.trunk.grid, mode="bicubic")
+    weights["trunk.position"] = torch.cat([cls, grid.flatten(2).mT], dim=1)
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            if not key.startswith("classifier"):
+                parameter.copy_(weights[key])
+                if (scale := weights.get(key.rpartition(".")[0] + ".scale")) is not None:
+                    parameter.t().mul_(scale)  # DINOv2's layer scale folds into the map before it
+    return model.eval()
