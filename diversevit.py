@@ -23,7 +23,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
@@ -105,8 +105,10 @@ class Config:
     decay: float = option(0.05, "weight decay; 0 is plain Adam", least=0)
     schedule: str = option("cycle", "the rate rises and falls, or drops", among=["cycle", "steps"])
     augment: bool = option(True, "mirror half of the training images")
+    shift: int = option(0, "x")
     lam: float = option(1.0, "lambda, the weight of L_Div in Eq. 7", least=0)
     div_batch: int = option(25, "how many images of each batch estimate L_Div", least=1)
+    bfloat16: bool = option(True, "train the trunk in 16 bits if the processor has them")
     labels: int = option(16, "how many validation labels `few` may ask for", least=1)
     select_by: str = option("mean", "what Sel and subset maximise", among=["mean", "worst-group"])
     keep: str = option("", "heads such as 0,2 to score on the saved models, without training")
@@ -149,8 +151,12 @@ class Block(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         """Eq. 1: h_i = softmax(Q_i K_iᵀ / √d) V_i.  Eq. 2: output = concat(h_1 … h_H) W_o."""
         x = self.norm1(tokens)  # (B, N, D)
-        q, k, v = (w(x).unflatten(2, (self.H, -1)).transpose(1, 2) for w in (self.q, self.k, self.v))
-        heads = F.scaled_dot_product_attention(q, k, v)  # (B, H, N, d)
+        maps = (self.q, self.k, self.v)
+        q, k, v = (w(x).unflatten(2, (self.H, self.d)).transpose(1, 2) for w in maps)
+        if q.is_cpu and q.dtype == torch.bfloat16:  # here the fused kernel is the slower one
+            heads = (q / math.sqrt(self.d) @ k.mT).softmax(dim=-1) @ v  # (B, H, N, d)
+        else:
+            heads = F.scaled_dot_product_attention(q, k, v)  # the line above, fused
         tokens = tokens + self.out(heads.transpose(1, 2).flatten(2))
         return tokens + self.mlp(self.norm2(tokens))
 
@@ -184,7 +190,7 @@ class Trunk(nn.Module):
             patch //= 2
             conv = nn.Conv2d(width, max(D // patch, 1), 3, stride=2, padding=1, bias=False)
             width = conv.out_channels
-            layers += [conv, nn.BatchNorm2d(width), nn.ReLU()]
+            layers += [conv, nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
         self.embed = nn.Sequential(*layers, nn.Conv2d(width, D, patch, stride=patch))
         self.grid = [math.ceil(side / config.patch_size) for side in config.image_size]
         self.cls = nn.Parameter(torch.randn(1, 1, D))
@@ -200,7 +206,9 @@ class Trunk(nn.Module):
         if images.shape[1:] != shape:
             raise data.InputError(f"Expected a batch of {shape} images, not {tuple(images.shape)}")
         below, right = (-side % self.config.patch_size for side in shape[1:])
-        images = F.pad((images - self.mean) / self.std, (0, right, 0, below))  # to whole patches
+        images = (images - self.mean) / self.std
+        if below or right:  # fill up to whole patches
+            images = F.pad(images, (0, right, 0, below))
         patches = self.embed(images).flatten(2).transpose(1, 2)  # (B, N - 1, D)
         tokens = torch.cat([self.cls.expand(len(images), 1, -1), patches], dim=1)
         return self.blocks(tokens + self.position)
@@ -271,8 +279,10 @@ def head_gradients(model: ViT, images: Tensor) -> tuple[Tensor, Tensor]:
 
 def cosines(grads: Tensor) -> Tensor:
     """Eq. 5: c_nij, the cosine between ∇x_i and ∇x_j at token n, (B, N, H, H)."""
-    unit = F.normalize(grads.transpose(1, 2), dim=-1, eps=1e-12)  # (B, N, H, D)
-    return unit @ unit.mT
+    by_token = grads.transpose(1, 2).contiguous()  # (B, N, H, D)
+    dots = by_token @ by_token.mT
+    lengths = dots.diagonal(dim1=2, dim2=3).clamp(min=1e-24).sqrt()  # no less than 1e-12
+    return dots / lengths[..., :, None] / lengths[..., None, :]
 
 
 def diversity_loss(grads: Tensor) -> Tensor:
@@ -286,16 +296,25 @@ def diversity_loss(grads: Tensor) -> Tensor:
 
 def objective(model: ViT, images: Tensor, labels: Tensor, config: Config) -> tuple[Tensor, Tensor]:
     """Eq. 7: L = L_ERM + λ L_Div. Returns L and L_ERM. With λ = 0 this is ERM, at no extra cost."""
-    # Only the trunk runs in 16 bits, where a GPU has them: L_Div's gradients are tiny.
-    halve = images.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-    with torch.autocast("cuda", torch.bfloat16) if halve else nullcontext():
+    with precision(config, images.device):  # of the trunk alone: L_Div's tiny gradients need more
         tokens = model.trunk(images)
-    l_erm = F.cross_entropy(model(tokens), labels)
     if config.lam == 0:
+        l_erm = F.cross_entropy(model(tokens), labels)
         return l_erm, l_erm
     # Eq. 6 is a mean over images, so a part of a shuffled batch estimates it without bias.
-    _, grads = head_gradients(model, tokens[: config.div_batch])
+    logits, grads = head_gradients(model, tokens[: config.div_batch])
+    l_erm = F.cross_entropy(logits if len(logits) == len(labels) else model(tokens), labels)
     return l_erm + config.lam * diversity_loss(grads), l_erm
+
+
+def precision(config: Config, device: torch.device) -> AbstractContextManager[Any]:
+    """Compute in bfloat16 where the processor has instructions for it; elsewhere it is slower."""
+    if device.type == "cuda":
+        has_it = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_it = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    use_it = has_it and config.bfloat16
+    return torch.autocast(device.type, torch.bfloat16) if use_it else nullcontext()
 
 
 def learning_rate(config: Config, done: float) -> float:
@@ -353,6 +372,8 @@ def train(
         images = split.batch(batch).to(device)
         if config.augment:
             images[::2] = images[::2].flip(-1)
+            shift = torch.randint(-config.shift, config.shift + 1, (2,), generator=generator)
+            images = images.roll(shift.tolist(), dims=(2, 3))
         rate.fill_(learning_rate(config, t / (config.epochs * steps)))
         sums += run_step(images, labels[batch])
         # Reading a number makes the processor wait for a GPU, so look only now and then.
