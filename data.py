@@ -4,7 +4,8 @@
     2. Collages      `shapes` (synthetic) and MNIST-CIFAR: an easy cue above the real one
     3. Folders       Waterbirds and your own images
     4. Stored files  checkpoints, results and pretrained weights
-    5. Command       `python data.py` builds the cache and draws each group (Figure 3)
+    5. Terminal      flags, progress, tables and errors
+    6. Command       `python data.py` builds the cache and draws each group (Figure 3)
 
 A *group* is a class together with a value of the spurious attribute: "truck under a 0".
 """
@@ -20,6 +21,7 @@ import math
 import os
 import shutil
 import socket
+import statistics
 import sys
 import tarfile
 import tempfile
@@ -29,7 +31,7 @@ import urllib.request
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -81,6 +83,28 @@ class Split:
             return self
         return replace(self, inputs=self.inputs.to(device))
 
+    def sample(self, n: int) -> Split:
+        """At most n of the images, evenly spaced."""
+        step = slice(None, None, math.ceil(len(self) / n))
+        rows = self.inputs
+        inputs = replace(rows, index=rows.index[step]) if isinstance(rows, DiskRows) else rows[step]
+        spurious = None if self.spurious is None else self.spurious[step]
+        return Split(inputs, self.labels[step], spurious, self.files[step])
+
+    def accuracy(self, logits: Tensor, by: str = "mean") -> float:
+        """In percent: of all images ("mean"), of the "worst-group", or of groups ("balanced")."""
+        right = logits.argmax(dim=1) == self.labels
+        if by == "mean":
+            return 100 * int(right.sum()) / len(self)
+        shares = self.group_means(right)
+        return 100 * (shares.min() if by == "worst-group" else shares.mean()).item()
+
+    def group_means(self, values: Tensor) -> Tensor:
+        """The mean in each group, in the order of `groups`."""
+        group = self.labels * MAX_VALUES + (0 if self.spurious is None else self.spurious)
+        sizes = group.bincount()
+        return (group.bincount(values.double()) / sizes)[sizes > 0]
+
     def picture(self, i: int) -> np.ndarray:
         """Image i for `imshow`."""
         image = load_image(self.files[i], 224) if self.files else self.batch(slice(i, i + 1))[0]
@@ -114,6 +138,39 @@ class Dataset:
             return self.classes[label]
         return f"{self.classes[label]}, {self.attributes[attribute]}"
 
+    def scores(self, val: Tensor, test: Tensor, id_test: Tensor) -> dict[str, float]:
+        """A row of the table, from each split's logits. What needs groups is left out without."""
+        row = {"ood": self.test.accuracy(test), "val": self.val.accuracy(val)}
+        if not self.attributes:
+            return row
+        row["worst_group"] = self.test.accuracy(test, "worst-group")
+        row["val_worst_group"] = self.val.accuracy(val, "worst-group")
+        if self.id_test:
+            return row | {"id": self.id_test.accuracy(id_test)}
+        sizes = self.train.groups()
+        weights = torch.tensor([len(sizes.get(group, ())) for group in self.test.groups()])
+        shares = self.test.group_means(test.argmax(dim=1) == self.test.labels)
+        if weights.any():  # or no test group was trained on, and nothing is in distribution
+            row["id"] = 100 * ((shares * weights).sum() / weights.sum()).item()
+        return row
+
+    def cues(self, val: Tensor, test: Tensor) -> dict[str, float]:
+        """How often logits name the class, and the one the attribute suggests. By group."""
+        found = {}
+        for prefix, split, logits in (("", self.test, test), ("val_", self.val, val)):
+            found[prefix + "robust"] = split.accuracy(logits, "balanced")
+            if split.spurious is not None:
+                follows = logits.argmax(dim=1) == torch.tensor(self.suggests)[split.spurious]
+                found[prefix + "spurious"] = 100 * split.group_means(follows).mean().item()
+        return found
+
+
+def augmented(images: Tensor, generator: torch.Generator) -> Tensor:
+    """A shuffled batch shifted by up to 2 pixels each way, with every other image mirrored."""
+    images = images.roll(torch.randint(-2, 3, (2,), generator=generator).tolist(), dims=(2, 3))
+    images[::2] = images[::2].flip(-1)
+    return images
+
 
 def load(
     dataset: str = "shapes",
@@ -143,6 +200,15 @@ def load(
     else:
         folder = Path(dataset).expanduser()
     return image_folder(folder, cache, image_size, trunk)
+
+
+def load_for(config: Any, trunk: nn.Module | None = None) -> Dataset:
+    """`load`, with the settings of an experiment."""
+    settings = {name: getattr(config, name) for name in ("correlation", "seed", "image_size")}
+    dataset = load(config.dataset, config.data, trunk=trunk, **settings)
+    if config.select_by == "worst-group" and not dataset.attributes:
+        raise InputError("--select-by worst-group needs the spurious attribute in metadata.csv")
+    return dataset
 
 
 # 2. Collages --------------------------------------------------------------------------------------
@@ -191,8 +257,8 @@ def draw_figures(kinds: np.ndarray, side: int, rng: np.random.Generator) -> np.n
     cross = (np.minimum(abs(x), abs(y)) < 0.13) & (np.hypot(x, y) < 1.3 * radius)
     mask = np.where(kinds.reshape(n, 1, 1) == 0, ring, cross)[..., None]
     ground = rng.uniform(0.2, 0.5, (n, 1, 1, 3)).astype(np.float32)
-    contrast = rng.uniform(0.03, 0.3, (n, 1, 1, 1)).astype(np.float32)
-    noise = 0.12 * rng.standard_normal((n, side, side, 3), dtype=np.float32)
+    contrast = rng.uniform(-0.06, 0.45, (n, 1, 1, 1)).clip(0).astype(np.float32)  # some vanish
+    noise = 0.1 * rng.standard_normal((n, side, side, 3), dtype=np.float32)
     return ((ground + mask * contrast + noise).clip(0, 1) * 255).astype(np.uint8)
 
 
@@ -246,7 +312,9 @@ def mnist_cifar(cache: Path, correlation: float, seed: int) -> Dataset:
     rng = np.random.default_rng(seed)
 
     def deck(among: np.ndarray) -> list[list[int]]:
-        return [rng.permutation(np.flatnonzero(among & (digit_labels == d))).tolist() for d in (0, 1)]
+        return [
+            rng.permutation(np.flatnonzero(among & (digit_labels == d))).tolist() for d in (0, 1)
+        ]
 
     def split(among: np.ndarray, unused: list[list[int]], agreement: float) -> Split:
         cues = cues_for(labels[among].astype(np.int64), agreement, rng)
@@ -372,7 +440,8 @@ def find_header(path: Path) -> tuple[dict[str, int], int, Any]:
                 return {c: places[0] for c, places in found.items() if places}, len(row), rows
     wanted = "; ".join(" or ".join(COLUMNS[column]) for column in ("file", "label", "split"))
     raise InputError(
-        f"{path} needs a header with three columns, separated by commas, semicolons or tabs: {wanted}"
+        f"{path} needs a header with three columns, separated by commas, semicolons or tabs: "
+        + wanted
     )
 
 
@@ -394,7 +463,9 @@ def read_metadata(path: Path) -> list[Entry]:
             elif empty:
                 problems.append(f"line {rows.line_num} has no {' and no '.join(empty)}")
             elif split is None:
-                problems.append(f"line {rows.line_num}: {cells['split']!r} is not train, val or test")
+                problems.append(
+                    f"line {rows.line_num}: {cells['split']!r} is not train, val or test"
+                )
             elif lines.setdefault(file, rows.line_num) != rows.line_num:
                 problems.append(f"line {rows.line_num} repeats the file of line {lines[file]}")
             else:
@@ -450,7 +521,9 @@ def vocabulary(what: str, cells: Iterable[str]) -> list[str]:
     """The distinct values in order, numbers by their size."""
     values = sorted(set(cells) - {""}, key=lambda v: (len(v) if v.isdecimal() else math.inf, v))
     if len(values) > MAX_VALUES:
-        raise InputError(f"The {what} has {len(values)} different values; the limit is {MAX_VALUES}")
+        raise InputError(
+            f"The {what} has {len(values)} different values; the limit is {MAX_VALUES}"
+        )
     spellings: dict[str, str] = {}
     for value in values:
         if (first := spellings.setdefault(value.casefold(), value)) != value:
@@ -463,7 +536,9 @@ def check_splits(entries: list[Entry], classes: list[str], attributes: list[str]
     present = {(entry.split, entry.label, entry.attribute) for entry in entries}
     labels = {split: {label for s, label, _ in present if s == split} for split in SPLITS}
     if len(classes) < 2:
-        raise InputError(f"At least two classes are needed, and the images have {classes or 'none'}")
+        raise InputError(
+            f"At least two classes are needed, and the images have {classes or 'none'}"
+        )
     if not labels["val"]:
         raise InputError(
             "There is no validation split. Sel chooses heads on labelled images in which the "
@@ -508,7 +583,9 @@ def image_folder(root: Path, cache: Path, size: int, trunk: nn.Module | None) ->
     for name in SPLITS:
         index = torch.tensor([i for i, entry in enumerate(entries) if entry.split == name])
         known = spurious[index] if attributes else None
-        splits[name] = Split(replace(rows, index=index), labels[index], known, [files[i] for i in index])
+        splits[name] = Split(
+            replace(rows, index=index), labels[index], known, [files[i] for i in index]
+        )
 
     # A value suggests the class that shows it most often for its size.
     counts = torch.zeros(len(classes), max(len(attributes), 1))
@@ -692,28 +769,55 @@ def read_results(out: Path) -> dict[str, Any]:
     with reading(path):
         results = json.loads(path.read_bytes())
         check_version(path, results["version"])
-        return {**results, "config": dict(results["config"]), "runs": list(results["runs"])}
+        lists = ("runs", "ceilings")
+        return {
+            **results,
+            "config": dict(results["config"]),
+            **{k: list(results[k]) for k in lists},
+        }
+
+
+# These change which runs are made, or where, and not what a run gives.
+FREE_SETTINGS = ("dataset", "data", "out", "seed", "seeds", "device", "keep", "ceiling")
+
+
+def default_out(dataset: str, preset: str, given: dict[str, Any]) -> str:
+    """A folder of its own for each recipe: runs/shapes-quick, runs/shapes-quick-lam3.0."""
+    changed = sorted(given.keys() - {"preset", *FREE_SETTINGS})
+    flags = [f"{name}{Path(str(given[name])).name}" for name in changed]
+    return "runs/" + "-".join([Path(dataset).resolve().name, preset, *flags])
 
 
 def open_results(out: Path, config: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
     """The results in `out` if they are of these settings and images, or new and empty ones."""
     about = {name: getattr(dataset, name) for name in ("source", "digest", "classes", "attributes")}
+    about["val_size"] = len(dataset.val)
+    about["id"] = "fresh images" if dataset.id_test else "reweighted"
+    new = {"version": FORMAT_VERSION, "config": config, "data": about, "runs": [], "ceilings": []}
+    trained = any(out.glob("seed*.pt"))
     if not (out / "results.json").exists():
-        if any(out.glob("seed*.pt")):
+        if trained:
             raise InputError(f"{out} holds checkpoints but no results.json: give another --out")
-        return {"version": FORMAT_VERSION, "config": config, "data": about, "runs": []}
+        return new
     results = read_results(out)
-    free = ("dataset", "data", "out", "seed", "seeds", "device", "keep", "ceiling")
+    if not (trained or results["runs"]):  # a start that came to nothing
+        return new
     changes = [
-        f"--{name.replace('_', '-')} {saved} there, {config.get(name)} now"
+        f"{flag(name)} {saved} there, {config.get(name)} now"
         for name, saved in results["config"].items()
-        if name not in free and saved != config.get(name)
+        if name not in FREE_SETTINGS and saved != config.get(name)
     ]
     if results.get("data", {}).get("digest") != dataset.digest:
         changes.append("other images or labels")
     if changes:
         raise InputError(f"{out} holds other results ({'; '.join(changes)}): give another --out")
     return {**results, "config": config}
+
+
+def find_run(results: dict[str, Any], seed: int, method: str) -> dict[str, Any]:
+    """The record of a finished run, or an empty one."""
+    runs = results["runs"] + results["ceilings"]
+    return next((run for run in runs if (run["seed"], run["method"]) == (seed, method)), {})
 
 
 def write_figure(path: Path, figure: Figure) -> None:
@@ -725,14 +829,14 @@ def write_figure(path: Path, figure: Figure) -> None:
         figure.savefig(file, format="png", dpi=100)
 
 
-def read_pretrained(name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read_pretrained(name: str, size: tuple[int, int]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The `ViTConfig` fields and the stored weights of a Hugging Face ViT or DINOv2."""
     try:
         from huggingface_hub import snapshot_download
         from safetensors.torch import load_file
     except ImportError:
         raise InputError(
-            "Pretrained weights need the extra [pretrained]: pip install huggingface_hub safetensors"
+            "A backbone needs the extra [pretrained]: pip install huggingface_hub safetensors"
         ) from None
     folder = Path(name).expanduser()
     names = ["config.json", "preprocessor_config.json", "model.safetensors"]
@@ -750,13 +854,15 @@ def read_pretrained(name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if kind not in (("vit", "gelu", False), ("dinov2", "gelu", False)):
             raise InputError(f"{name} is neither a ViT nor a DINOv2 with a plain GELU MLP")
         dim, heads = stored["hidden_size"], stored["num_attention_heads"]
-        fields = {
+        shape = {
             "patch_size": stored["patch_size"],
             "dim": dim,
             "depth": stored["num_hidden_layers"],
             "heads": heads,
             "head_dim": dim // heads,
-            "mlp_dim": dim * stored["mlp_ratio"] if "mlp_ratio" in stored else stored["intermediate_size"],
+            "mlp_dim": dim * stored["mlp_ratio"]
+            if "mlp_ratio" in stored
+            else stored["intermediate_size"],
             "qkv_bias": stored.get("qkv_bias", True),
             "eps": stored["layer_norm_eps"],
         }
@@ -766,12 +872,157 @@ def read_pretrained(name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if (folder / names[1]).exists():  # a model saved without it has its family's usual values
         with reading(folder / names[1]):
             pixels |= json.loads((folder / names[1]).read_bytes())
-    fields |= {"mean": tuple(pixels["image_mean"]), "std": tuple(pixels["image_std"])}
+    shape |= {"mean": tuple(pixels["image_mean"]), "std": tuple(pixels["image_std"])}
     with reading(folder / names[2]):
-        return fields, load_file(folder / names[2])
+        weights = adapted(load_file(folder / names[2]), size, shape["patch_size"])
+    return shape | {"image_size": size}, weights
 
 
-# 5. Command ---------------------------------------------------------------------------------------
+def adapted(stored: dict[str, Tensor], size: tuple[int, int], patch: int) -> dict[str, Tensor]:
+    """Weights for images of this size, in a ViT that has no layer scale."""
+    if size[0] % patch or size[1] % patch:
+        raise InputError(f"--image-size must be a multiple of this model's patch size, {patch}")
+    weights = {k.removeprefix("vit.").removeprefix("dinov2."): v.float() for k, v in stored.items()}
+    # Positions were learnt on a square grid, which is resized as a picture would be.
+    cls, grid = weights["embeddings.position_embeddings"].tensor_split([1], dim=1)
+    grid = grid.mT.unflatten(2, (math.isqrt(grid.shape[1]), -1))
+    grid = nn.functional.interpolate(grid, [side // patch for side in size], mode="bicubic")
+    weights["embeddings.position_embeddings"] = torch.cat([cls, grid.flatten(2).mT], dim=1)
+    # DINOv2 scales each channel after these two linear maps, which can do that themselves.
+    for linear, scale in (("attention.output.dense", "layer_scale1"), ("mlp.fc2", "layer_scale2")):
+        for key in weights:
+            block, _, kind = key.partition(linear)
+            if kind and (factor := weights.get(f"{block}{scale}.lambda1")) is not None:
+                weights[key] = (weights[key].t() * factor).t()
+    return weights
+
+
+# 5. Terminal --------------------------------------------------------------------------------------
+
+MODEL_SETTINGS = ("patch_size", "stem", "dim", "depth", "heads", "head_dim")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_flags(kind: Any, configure: Any, argv: Sequence[str] | None) -> dict[str, Any]:
+    """One flag for each field of the dataclass `kind`. Returns those that were given."""
+    parser = argparse.ArgumentParser(
+        description="Train a ViT with and without L_Div on data with a shortcut, and prune it.",
+        argument_default=argparse.SUPPRESS,
+    )
+    recipes = {name: configure(dataset=name) for name in (*COLLAGES, "waterbirds")}
+    for field in fields(kind):
+        defaults = [str(field.default or "none") if field.type == "str" else str(field.default)]
+        defaults += [
+            f"{getattr(recipe, field.name)} for {name}"
+            for name, recipe in recipes.items()
+            if getattr(recipe, field.name) != field.default and field.name not in ("dataset", "out")
+        ]
+        how: dict[str, Any] = {"type": type(field.default), "choices": field.metadata["among"]}
+        if isinstance(field.default, bool):
+            how = {"action": argparse.BooleanOptionalAction}
+        meaning = f"{field.metadata['help']} (default: {', '.join(defaults)})"
+        parser.add_argument(flag(field.name), help=meaning, **how)
+    return vars(parser.parse_args(argv))
+
+
+def check_settings(config: Any) -> None:
+    """Hold each field of a dataclass to the `least` or `among` of its metadata."""
+    for field in fields(config):
+        value, least, among = (
+            getattr(config, field.name),
+            *map(field.metadata.get, ("least", "among")),
+        )
+        if least is not None and not least <= value < 2**31:
+            raise InputError(f"{flag(field.name)} must be from {least} to {2**31 - 1}, not {value}")
+        if among and value not in among:
+            raise InputError(f"{flag(field.name)} must be one of {', '.join(among)}, not {value}")
+
+
+def refuse_unused(recipe: dict[str, Any], given: dict[str, Any]) -> None:
+    """A setting that would change nothing is a misunderstanding, and its results would mislead."""
+    if recipe.get("dataset", "shapes") in COLLAGES:
+        unused, reason = ["backbone", "image_size"], "to folders of images and to waterbirds"
+    else:
+        unused, reason = ["correlation", "ceiling"], "to shapes and mnist-cifar"
+    if recipe.get("backbone") and not any(given.get(name) for name in unused):
+        unused, reason = [*MODEL_SETTINGS, "augment"], "without a backbone"
+        given = given | {"augment": recipe["augment"]}
+    for name in unused:
+        if given.get(name):
+            raise InputError(f"{flag(name)} applies only {reason}")
+
+
+def pick_device(name: str) -> torch.device:
+    """The device of that name or, for "auto", the fastest that there is."""
+    present = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    present = ["cuda"] * torch.cuda.is_available() + present
+    present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    if name != "auto" and name not in present:
+        raise InputError(f"--device {name} is not available; this machine has {', '.join(present)}")
+    return torch.device(present[0] if name == "auto" else name)
+
+
+def chosen_heads(text: str) -> tuple[int, ...]:
+    """The heads that a person typed: "0,2" or "2 0"."""
+    words = text.strip("[] ").replace(",", " ").split()
+    if not words or not all(word.isdecimal() for word in words):
+        raise InputError(f"--keep takes head numbers such as 0,2, not {text!r}")
+    return tuple(sorted({int(word) for word in words}))
+
+
+def spread(values: Sequence[float]) -> str:
+    """The mean and, of several values, their sample standard deviation."""
+    mean = f"{statistics.fmean(values):.1f}"
+    return f"{mean} ± {statistics.stdev(values):.1f}" if len(values) > 1 else mean
+
+
+def interval(differences: Sequence[float]) -> str:
+    """The mean of paired differences and, of several, its 95% interval by Student's t."""
+    n, mean = len(differences), statistics.fmean(differences)
+    if n == 1:
+        return f"{mean:+.1f}"
+    t = torch.arange(0.00005, 13, 0.0001, dtype=torch.float64)
+    area = torch.distributions.StudentT(n - 1).log_prob(t).exp().cumsum(0) * 0.0001
+    half = t[area < 0.475][-1].item() * statistics.stdev(differences) / math.sqrt(n)
+    return f"{mean:+.1f} [{mean - half:+.1f}, {mean + half:+.1f}]"
+
+
+def format_table(results: dict[str, Any], lines: list[Any]) -> str:
+    """Lay out lines of (name, each seed's row, each seed's Div − ERM, what the selection saw)."""
+    config, first = results["config"], lines[0][1]
+    titles = {"id": "ID", "ood": "OOD", "worst_group": "worst group"}
+    columns = [key for key in titles if key in first[0]]
+    one = len(first) == 1
+    cells = [["", *(titles[key] for key in columns), "Div - ERM", "heads", "selection saw"]]
+    for name, rows, gains, saw in lines:
+        figures = [spread([row[key] for row in rows]) for key in columns]
+        mean_kept = f"{statistics.fmean(len(row['keep']) for row in rows):.1f}"
+        kept = ",".join(map(str, rows[0]["keep"])) if one else mean_kept
+        cells.append([name, *figures, interval(gains) if gains else "", kept, saw])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+    text.insert(5, "")  # below the paper's four rows
+
+    seeds = f"seeds {config['seed']} to {config['seed'] + len(first) - 1}"
+    seeds = f"seed {config['seed']}" if one else f"{seeds}, mean ± standard deviation"
+    notes = ["OOD: the plain mean over the test images."]
+    if "id" in columns and results["data"]["id"] == "reweighted":
+        notes += ["ID: the test groups' accuracies, weighted by their sizes in training."]
+    elif "id" in columns:
+        notes += [f"ID: the same with the shortcut, at correlation {config['correlation']}."]
+    by = "worst-group" if config["select_by"] != "mean" else "plain"
+    notes += [f"Sel (one head) and subset: the best {by} accuracy on the validation split."]
+    if one:
+        notes += ["Div - ERM: in OOD accuracy. One seed is mostly noise: try --seeds 10."]
+    else:
+        notes += ["Div - ERM: in OOD accuracy, paired by seed, with its 95% interval."]
+    if lines[-1][0] == "Ceiling":
+        notes += ["Ceiling: ERM, all heads, trained without the shortcut (correlation 0.5)."]
+    heading = f"{results['data']['source']}\nTest accuracy in %, {seeds}"
+    return "\n".join([heading, "", *text, "", *notes])
 
 
 def progress(label: str, items: Sequence[Any]) -> Iterator[Any]:
@@ -800,6 +1051,9 @@ def plain_errors() -> Iterator[None]:
     except KeyboardInterrupt:
         print("\nStopped. The same command goes on from what was finished.", file=sys.stderr)
         sys.exit(130)
+
+
+# 6. Command ---------------------------------------------------------------------------------------
 
 
 def draw_groups(dataset: Dataset) -> Figure:

@@ -8,7 +8,8 @@ for Improved Generalization" (2023). Equation numbers are the paper's.
     3. L_Div      each head's input gradient, and their overlap  Eq. 3 to 6
     4. Training                                                  Eq. 7
     5. Selection  which heads to keep, with many labels, a few or none
-    6. Experiment, report and command
+    6. Experiment ERM beside Div, seed by seed
+    7. Report and command
 
 Axes: B images, N tokens (the class token first), D channels, H heads, d channels in one head.
 ERM is plain training and Div adds L_Div. The shortcut holds in ID (in-distribution) data, and
@@ -17,15 +18,13 @@ not in OOD (out-of-distribution) data.
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import math
-import statistics
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cache
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,7 +38,13 @@ else:
     from . import data  # the same file, installed as diversevit.data
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure, SubFigure
+
+__all__ = ["ViT", "ViTConfig", "configure", "data", "diversity_loss", "head_gradients"]
+__all__ += ["load_model", "main", "run"]
+
+Record = dict[str, Any]  # settings, or a part of results.json
 
 # 1. Config ----------------------------------------------------------------------------------------
 
@@ -69,7 +74,7 @@ def option(default: Any, meaning: str, *, least: float | None = None, among: Any
     return field(default=default, metadata={"help": meaning, "least": least, "among": among})
 
 
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, Record] = {
     "quick": {},
     "paper": dict(patch_size=4, stem=False, depth=6, heads=4, head_dim=64, augment=False)
     | dict(epochs=100, batch_size=80, lr=1e-3, decay=0.0, schedule="steps", lam=6.25, div_batch=80),
@@ -86,7 +91,7 @@ class Config:
     dataset: str = option("shapes", "shapes (synthetic), mnist-cifar, waterbirds or a folder")
     preset: str = option("quick", "the recipe that other flags change", among=list(PRESETS))
     data: str = option(data.CACHE, "the folder for downloads and caches")
-    out: str = option("", "the folder for results; if empty, runs/DATASET-PRESET")
+    out: str = option("", "the folder for results; if none, runs/DATASET-PRESET-FLAGS")
     seed: int = option(0, "the first seed; it moves both data and weights", least=0)
     seeds: int = option(1, "how many seeds", least=1)
     device: str = option("auto", "cpu, cuda or mps; auto takes the fastest there is")
@@ -99,13 +104,12 @@ class Config:
     depth: int = option(2, "how many blocks", least=1)
     heads: int = option(4, "H, the heads of each block", least=1)
     head_dim: int = option(16, "d, a head's channels", least=1)
-    epochs: int = option(10, "passes over the training images", least=1)
+    epochs: int = option(16, "passes over the training images", least=1)
     batch_size: int = option(100, "images in a step", least=2)
     lr: float = option(2e-3, "AdamW's highest learning rate", least=0)
     decay: float = option(0.05, "weight decay; 0 is plain Adam", least=0)
     schedule: str = option("cycle", "the rate rises and falls, or drops", among=["cycle", "steps"])
-    augment: bool = option(True, "mirror half of the training images")
-    shift: int = option(0, "x")
+    augment: bool = option(True, "mirror training images, and shift them up to 2 pixels")
     lam: float = option(1.0, "lambda, the weight of L_Div in Eq. 7", least=0)
     div_batch: int = option(25, "how many images of each batch estimate L_Div", least=1)
     bfloat16: bool = option(True, "train the trunk in 16 bits if the processor has them")
@@ -115,22 +119,20 @@ class Config:
     ceiling: bool = option(False, "also train ERM at correlation 0.5, which has no shortcut")
 
     def __post_init__(self) -> None:
-        for f in fields(self):
-            value, least, among = getattr(self, f.name), f.metadata["least"], f.metadata["among"]
-            if (least is not None and not least <= value < 2**31) or (among and value not in among):
-                allowed = f"one of {', '.join(among)}" if among else f"from {least} to {2**31 - 1}"
-                raise data.InputError(f"--{f.name.replace('_', '-')} must be {allowed}, not {value}")
+        data.check_settings(self)
 
 
 def configure(**settings: Any) -> Config:
     """The quick recipe, changed to suit the data set, then by the preset, then by `settings`."""
     asked = Config(**settings)
     folder = asked.dataset not in data.COLLAGES
-    recipe: dict[str, Any] = {"out": f"runs/{Path(asked.dataset).resolve().name}-{asked.preset}"}
+    recipe: Record = {"out": data.default_out(asked.dataset, asked.preset, settings)}
     recipe |= SHAPES if asked.dataset == "shapes" else FOLDER if folder else {}
     recipe |= {"backbone": "facebook/dinov2-small"} if asked.dataset == "waterbirds" else {}
     recipe |= BACKBONE if (recipe | settings).get("backbone") else {}
-    return Config(**recipe | PRESETS[asked.preset] | settings)
+    recipe |= PRESETS[asked.preset]
+    data.refuse_unused(recipe | settings, settings)
+    return Config(**recipe | settings)
 
 
 # 2. Model -----------------------------------------------------------------------------------------
@@ -225,6 +227,10 @@ class ViT(nn.Module):
         self.last = Block(config)
         self.norm = nn.LayerNorm(config.dim, config.eps)
         self.classifier = nn.Linear(config.dim, config.classes)
+
+    @property
+    def device(self) -> torch.device:
+        return self.norm.weight.device
 
     def forward(self, images: Tensor, keep: Sequence[int] | None = None) -> Tensor:
         return self.classifier(self.features(images, keep))
@@ -328,22 +334,21 @@ def train(
     model: ViT,
     split: data.Split,
     config: Config,
-    *,
+    watch: Sequence[Callable[[ViT, int], Record]] = (),
     loss: Callable[[ViT, Tensor, Tensor, Config], tuple[Tensor, Tensor]] = objective,
-    watch: Callable[[int], dict[str, Any]] = lambda epoch: {},
     resume: Path | None = None,
-) -> list[dict[str, Any]]:
-    """Train in place. Returns a record of each epoch, with whatever `watch(epoch)` adds to it.
+) -> list[Record]:
+    """Train in place. Returns a record of each epoch, with whatever those in `watch` add.
 
     `resume` is a file that is written after each epoch, and gone on from if it exists.
     """
-    device = model.norm.weight.device
+    device = model.device
     split, labels, gpu = split.to(device), split.labels.to(device), device.type == "cuda"
     rate = torch.tensor(config.lr, device=device if gpu else "cpu")
     optimizer = torch.optim.AdamW(
         model.parameters(), rate, weight_decay=config.decay, fused=True, capturable=gpu
     )
-    history: list[dict[str, Any]] = []
+    history: list[Record] = []
     if resume and resume.exists():
         saved = data.read_checkpoint(resume)
         model.load_state_dict(saved["weights"])
@@ -370,10 +375,7 @@ def train(
             order = torch.randperm(len(split), generator=generator).to(device)
         batch = order[i * B : (i + 1) * B]
         images = split.batch(batch).to(device)
-        if config.augment:
-            images[::2] = images[::2].flip(-1)
-            shift = torch.randint(-config.shift, config.shift + 1, (2,), generator=generator)
-            images = images.roll(shift.tolist(), dims=(2, 3))
+        images = data.augmented(images, generator) if config.augment else images
         rate.fill_(learning_rate(config, t / (config.epochs * steps)))
         sums += run_step(images, labels[batch])
         # Reading a number makes the processor wait for a GPU, so look only now and then.
@@ -383,7 +385,9 @@ def train(
             model.eval()
             _, grads = head_gradients(model, split.batch(order[:32]).to(device))
             record = {"l_erm": sums[1].item() / steps, "l_div": diversity_loss(grads).item()}
-            history.append(record | watch(epoch) | {"seconds": time.perf_counter() - start})
+            for watcher in watch:
+                record |= watcher(model, epoch)
+            history.append(record | {"seconds": time.perf_counter() - start})
             if resume:
                 weights, state = model.state_dict(), optimizer.state_dict()["state"]
                 data.write_checkpoint(resume, weights=weights, optimizer=state, history=history)
@@ -417,40 +421,176 @@ def replayed(step: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tens
 
 # 5. Selection -------------------------------------------------------------------------------------
 
-Keep = tuple[int, ...]
-Pruned = Callable[[Keep], Tensor]  # from the heads to keep, to a split's logits (n, classes)
+Keep = tuple[int, ...]  # a choice of heads
 
 
-def prunable(model: ViT, split: data.Split) -> Pruned:
-    """Run the trunk and the heads once, so that any choice of heads is cheap to try."""
-    outputs = []
-    with torch.no_grad():
-        for start in range(0, len(split), 100):
-            images = split.batch(slice(start, start + 100)).to(model.norm.weight.device)
-            tokens = model.eval().trunk(images)
-            outputs.append((model.last.attend(model.last.norm1(tokens))[0], tokens[:, 0].clone()))
-    heads = torch.cat([torch.stack(heads) for heads, _ in outputs], dim=1)  # (H, n, d)
-    parts = list(zip(heads.split(4096, 1), torch.cat([c for _, c in outputs]).split(4096), strict=True))
+class HeadOutputs:
+    """Runs a split through the trunk and the heads once. `outputs(keep)` then gives its logits."""
 
     @torch.no_grad()
-    def logits(keep: Keep) -> Tensor:
-        return torch.cat([model.classifier(model.merge(list(h), c, keep)) for h, c in parts]).cpu()
+    def __init__(self, model: ViT, split: data.Split) -> None:
+        self.model, self.H = model.eval(), model.config.heads
+        outputs, class_tokens = [], []
+        for start in range(0, len(split), 100):
+            tokens = model.trunk(split.batch(slice(start, start + 100)).to(model.device))
+            outputs.append(torch.stack(model.last.attend(model.last.norm1(tokens))[0]))
+            class_tokens.append(tokens[:, 0].clone())
+        self.heads, self.cls = torch.cat(outputs, dim=1), torch.cat(class_tokens)
 
-    return logits
+    @torch.no_grad()
+    def __call__(self, keep: Sequence[int] | None = None) -> Tensor:
+        parts = zip(self.heads.split(4096, dim=1), self.cls.split(4096), strict=True)
+        features = [self.model.merge(list(heads), cls, keep) for heads, cls in parts]
+        return self.model.classifier(torch.cat(features)).cpu()
+
+
+def search(score: Callable[[Keep], float], H: int) -> Keep:
+    """The set of heads with the highest score; of equals, the largest."""
+    if H <= 8:
+        sets = [keep for n in range(H, 0, -1) for keep in itertools.combinations(range(H), n)]
+    else:  # too many to try: drop one head at a time, always the least missed
+        sets = [tuple(range(H))]
+        for n in range(H - 1, 0, -1):
+            sets.append(max(itertools.combinations(sets[-1], n), key=score))
+        sets += [(i,) for i in range(H)]
+    return max(sets, key=score)
+
+
+def select_head(outputs: HeadOutputs, val: data.Split, by: str = "mean") -> Keep:
+    """Sel: the one head that does best on labelled OOD images. The paper's oracle."""
+    return max(((i,) for i in range(outputs.H)), key=lambda keep: val.accuracy(outputs(keep), by))
+
+
+def select_subset(outputs: HeadOutputs, val: data.Split, by: str = "mean") -> Keep:
+    """The set of heads that does best on the same labels."""
+    return search(lambda keep: val.accuracy(outputs(keep), by), outputs.H)
+
+
+def select_few(outputs: HeadOutputs, ask: Callable[[Tensor], Tensor], K: int) -> Keep:
+    """Ask for the labels of the K images on which single heads disagree most, and fit those."""
+    votes = torch.stack([outputs((i,)).softmax(dim=1) for i in range(outputs.H)])
+    asked = votes.var(dim=0, correction=0).sum(dim=1).argsort(descending=True, stable=True)[:K]
+    labels = ask(asked)
+    return search(lambda keep: -F.cross_entropy(outputs(keep)[asked], labels).item(), outputs.H)
+
+
+def select_blind(outputs: HeadOutputs, labels: Tensor, early: Tensor) -> Keep:
+    """No OOD labels. Assumes that the shortcut is learnt first, so that the training images which
+    the `early` model got wrong are those on which it fails. They count as much as all the rest.
+    """
+    guessed = data.Split(torch.empty(0), labels, spurious=(early == labels).long())
+    return search(lambda keep: guessed.accuracy(outputs(keep), "balanced"), outputs.H)
+
+
+# 6. Experiment ------------------------------------------------------------------------------------
 
 
 def build_model(config: Config, dataset: data.Dataset) -> ViT:
+    """The untrained model. ERM and Div get the same one from the same seed."""
     torch.manual_seed(config.seed)
-    _, channels, height, width = dataset.train.batch(slice(1)).shape
-    shared = {n: getattr(config, n) for n in ("patch_size", "stem", "dim", "depth", "heads", "head_dim")}
-    centre = {"mean": (0.5,), "std": (0.25,)} if config.stem else {}
-    return ViT(ViTConfig((height, width), mlp_dim=2 * config.dim, classes=len(dataset.classes), **shared, **centre))
+    if config.backbone:
+        model = backbone(config, len(dataset.classes))
+    else:
+        size = dataset.train.batch(slice(1)).shape
+        shape = {name: getattr(config, name) for name in data.MODEL_SETTINGS}
+        shape |= {"mean": (0.5,), "std": (0.25,)} if config.stem else {}
+        shape |= {"mlp_dim": 2 * config.dim, "classes": len(dataset.classes)}
+        model = ViT(ViTConfig((size[2], size[3]), **shape))
+    model.classes = dataset.classes
+    return model.to(data.pick_device(config.device))
+
+
+def fit(config: Config, dataset: data.Dataset, **options: Any) -> tuple[ViT, Record]:
+    """Train one model, choose its heads in each way, and score them. `options` go to `train`."""
+    model = build_model(config, dataset)
+    seen, val = dataset.train.sample(5000), dataset.val
+
+    def watch(model: ViT, epoch: int) -> Record:
+        early = {"early": HeadOutputs(model, seen)().argmax(dim=1)} if epoch == 0 else {}
+        return early | {"val": val.accuracy(HeadOutputs(model, val)())}
+
+    history = train(model, dataset.train, config, [watch, *options.pop("watch", [])], **options)
+    outputs = HeadOutputs(model, val)
+    choices = {
+        "all": tuple(range(outputs.H)),
+        "head": select_head(outputs, val, config.select_by),
+        "subset": select_subset(outputs, val, config.select_by),
+        "few": select_few(outputs, lambda asked: val.labels[asked], config.labels),
+        "blind": select_blind(HeadOutputs(model, seen), seen.labels, history[0].pop("early")),
+    }
+    seconds = sum(epoch["seconds"] for epoch in history)
+    about = {"seed": config.seed, "seconds": seconds, "device": str(model.device)}
+    return model, about | evaluate(model, dataset, choices) | {"history": history}
+
+
+def evaluate(model: ViT, dataset: data.Dataset, choices: dict[str, Keep]) -> Record:
+    """Score each choice of heads, and each head alone. Only this function reads test data."""
+    val, test = HeadOutputs(model, dataset.val), HeadOutputs(model, dataset.test)
+    id_test = HeadOutputs(model, dataset.id_test) if dataset.id_test else test
+    rows = {
+        name: dataset.scores(val(keep), test(keep), id_test(keep)) | {"keep": list(keep)}
+        for name, keep in choices.items()
+    }
+    return {"rows": rows, "heads": [dataset.cues(val([i]), test([i])) for i in range(val.H)]}
+
+
+def run(config: Config) -> Record:
+    """The experiment: ERM and Div for each seed that `config.out` lacks. Returns its results."""
+    out, device = Path(config.out).expanduser(), data.pick_device(config.device)
+    trunk = backbone(config).trunk.to(device) if config.backbone else None
+    dataset = data.load_for(config, trunk)
+    results = data.open_results(out, asdict(config), dataset)
+    for seed in range(config.seed, config.seed + config.seeds):
+        div = replace(config, seed=seed)
+        settings = {"erm": replace(div, lam=0), "div": div}
+        settings |= {"ceiling": replace(div, lam=0, correlation=0.5)} if config.ceiling else {}
+        for method, setting in settings.items():
+            path, partial = out / f"seed{seed}-{method}.pt", out / f"seed{seed}-{method}.partial.pt"
+            record = data.find_run(results, seed, method)
+            if record and not config.keep:
+                continue
+            images = data.load_for(setting) if config.dataset in data.COLLAGES else dataset
+            if record:
+                choice = {"chosen": data.chosen_heads(config.keep)}
+                record["rows"] |= evaluate(load_model(path).to(device), images, choice)["rows"]
+            elif config.keep:
+                raise data.InputError(f"{path} is not trained yet: run without --keep first")
+            else:
+                data.write_results(out, results)  # so that `partial` meets no other settings
+                model, record = fit(setting, images, resume=partial)
+                save_model(path, model, setting)
+                runs = results["ceilings" if method == "ceiling" else "runs"]
+                runs.append({"method": method} | record)
+            data.write_results(out, results)
+            partial.unlink(missing_ok=True)
+    models = [load_model(out / f"seed{config.seed}-{method}.pt") for method in ("erm", "div")]
+    data.write_figure(out / "report.png", draw_report(results, models, dataset))
+    return results
+
+
+def save_model(path: Path, model: ViT, config: Config) -> None:
+    about = {"model": asdict(model.config), "config": asdict(config), "classes": model.classes}
+    data.write_checkpoint(path, weights=model.state_dict(), **about)
+
+
+def load_model(path: str | Path) -> ViT:
+    """A model that `run` saved, on the CPU and ready to classify."""
+    saved = data.read_checkpoint(Path(path))
+    with data.reading(Path(path)):
+        model = ViT(ViTConfig(**saved["model"]))
+        model.load_state_dict(saved["weights"])
+        model.classes = saved["classes"]
+    return model.eval()
+
+
+def backbone(config: Config, classes: int = 2) -> ViT:
+    """Without the last residual, as in the paper, nothing reaches the classifier past the heads."""
+    size = (config.image_size, config.image_size)
+    return ViT.from_pretrained(config.backbone, image_size=size, classes=classes, residual=False)
 
 
 # Hugging Face's names for the weights, and ours.
 RENAMES = {
-    "vit.": "",
-    "dinov2.": "",
     "embeddings.cls_token": "trunk.cls",
     "embeddings.position_embeddings": "trunk.position",
     "embeddings.patch_embeddings.projection": "trunk.embed.0",
@@ -459,37 +599,128 @@ RENAMES = {
     "attention.attention.key": "k",
     "attention.attention.value": "v",
     "attention.output.dense": "out",
-    "intermediate.dense": "mlp.0",
-    "output.dense": "mlp.2",
-    "mlp.fc1": "mlp.0",
-    "mlp.fc2": "mlp.2",
-    "layer_scale1.lambda1": "out.scale",
-    "layer_scale2.lambda1": "mlp.2.scale",
+    "intermediate.dense|mlp.fc1": "mlp.0",
+    "output.dense|mlp.fc2": "mlp.2",
     "layernorm_before": "norm1",
     "layernorm_after": "norm2",
     "layernorm": "norm",
 }
 
 
-def pretrained_vit(name: str, changes: dict[str, Any]) -> ViT:
-    shape, stored = data.read_pretrained(name)
-    config = ViTConfig(**{"image_size": (224, 224), "residual": True} | shape | changes)
-    model = ViT(config)
+def pretrained_vit(name: str, changes: Record) -> ViT:
+    shape, stored = data.read_pretrained(name, changes.get("image_size", (224, 224)))
+    shape |= {"residual": True} | changes
+    model = ViT(ViTConfig(**shape))
     weights = {}
     for key, tensor in stored.items():
         for theirs, ours in RENAMES.items():
-            key = key.replace(theirs, ours)
-        weights[key.replace(f"trunk.blocks.{config.depth - 1}.", "last.")] = tensor.float()
-
-    # Positions were learnt on a square grid, which is resized as a picture would be.
-    cls, grid = weights["trunk.position"].tensor_split([1], dim=1)
-    grid = grid.mT.unflatten(2, (math.isqrt(grid.shape[1]), -1))
-    grid = F.interpolate(grid, model.trunk.grid, mode="bicubic")
-    weights["trunk.position"] = torch.cat([cls, grid.flatten(2).mT], dim=1)
-    with torch.no_grad():
+            key = re.sub(theirs, ours, key)
+        weights[key.replace(f"trunk.blocks.{shape['depth'] - 1}.", "last.")] = tensor
+    with torch.no_grad(), data.reading(Path(name)):
         for key, parameter in model.named_parameters():
             if not key.startswith("classifier"):
                 parameter.copy_(weights[key])
-                if (scale := weights.get(key.rpartition(".")[0] + ".scale")) is not None:
-                    parameter.t().mul_(scale)  # DINOv2's layer scale folds into the map before it
     return model.eval()
+
+
+# 7. Report and command ----------------------------------------------------------------------------
+
+
+def table(results: Record) -> str:
+    """The paper's four rows, then the other ways to choose heads."""
+    config, size = results["config"], results["data"]["val_size"]
+    oracle = f"{size} OOD labels" + (", groups" if config["select_by"] != "mean" else "")
+    ways = {
+        "all": ("", "nothing"),
+        "head": (" + Sel", oracle),
+        "subset": (" + subset", oracle),
+        "few": (" + few", f"{min(config['labels'], size)} OOD labels"),
+        "blind": (" + blind", "training labels"),
+        "chosen": (" + chosen", "what you saw"),
+    }
+
+    def rows(method: str, way: str) -> list[Any]:
+        seeds = range(config["seed"], config["seed"] + config["seeds"])
+        return [data.find_run(results, seed, method).get("rows", {}).get(way) for seed in seeds]
+
+    lines: list[Any] = []
+    for way, (suffix, saw) in ways.items():
+        erm, div = rows("erm", way), rows("div", way)
+        if all(erm + div):
+            gains = [d["ood"] - e["ood"] for e, d in zip(erm, div, strict=True)]
+            lines += [("ERM" + suffix, erm, [], saw), ("Div" + suffix, div, gains, saw)]
+    if all(ceiling := rows("ceiling", "all")):
+        lines.append(("Ceiling", ceiling, [], "nothing"))
+    return data.format_table(results, lines)
+
+
+def draw_heads(axis: Axes, heads: list[Record], title: str) -> None:
+    """Figure 2, on validation images: whoever picks heads from it has seen no test label."""
+    for cue, name, offset in (("robust", "real cue", -0.2), ("spurious", "shortcut", 0.2)):
+        if f"val_{cue}" in heads[0]:
+            heights = [head[f"val_{cue}"] for head in heads]
+            bars = axis.bar([i + offset for i in range(len(heads))], heights, 0.4, label=name)
+            axis.bar_label(bars, fmt="%.0f", fontsize=8)
+    axis.set(title=title, xlabel="head", xticks=range(len(heads)), ylim=(0, 125))
+    axis.set(ylabel="accuracy of the head alone, %", yticks=range(0, 101, 25))
+    axis.legend(loc="upper center", ncols=2, frameon=False)
+
+
+@torch.no_grad()
+def draw_attention(panel: Figure | SubFigure, model: ViT, split: data.Split) -> None:
+    """Where each head looks: in one image, and on average over 100."""
+    split = split.sample(100)
+    tokens = model.trunk(split.batch(slice(None)).to(model.device))
+    attention = model.last.attend(model.last.norm1(tokens))[1].cpu()
+    maps = attention[:, :, 1:].unflatten(2, model.trunk.grid)  # (B, H, rows, columns)
+    picture = split.picture(0)
+    extent = (0, picture.shape[1], picture.shape[0], 0)
+    axes = panel.subplots(2, 1 + model.config.heads, subplot_kw={"xticks": [], "yticks": []})
+    axes[0, 0].imshow(picture)
+    axes[1, 0].axis("off")
+    axes[1, 0].text(0.5, 0.5, f"mean of\n{len(split)} images", ha="center", va="center")
+    for i, (one, mean) in enumerate(axes[:, 1:].T):
+        one.set_title(f"head {i}", fontsize=10)
+        one.imshow(maps[0, i], extent=extent, cmap="magma", vmin=0)
+        mean.imshow(maps[:, i].mean(dim=0), extent=extent, cmap="magma", vmin=0)
+
+
+def draw_report(results: Record, models: list[ViT], dataset: data.Dataset) -> Figure:
+    """For the first seed: Figure 2, each head's attention, and the training curves."""
+    from matplotlib.figure import Figure  # slow to import, so only when it is needed
+
+    seed = results["config"]["seed"]
+    figure = Figure(figsize=(max(11, 1.3 * models[0].config.heads), 9), layout="constrained")
+    figure.suptitle(f"{dataset.source}, seed {seed}, on OOD validation images")
+    *rows, bottom = figure.subfigures(3, squeeze=False, height_ratios=[4, 4, 3]).flat
+    titles = {"l_erm": "L_ERM in training", "l_div": "L_Div in training", "val": "OOD accuracy, %"}
+    curves = dict(zip(titles, bottom.subplots(1, 3), strict=True))
+    for name, model, row, colour in zip(("ERM", "Div"), models, rows, ("C7", "C2"), strict=True):
+        record = data.find_run(results, seed, name.lower())
+        left, right = row.subfigures(1, 2)
+        draw_heads(left.subplots(), record["heads"], f"{name}: what each head reads")
+        right.suptitle(f"{name}: where each head looks (bright is more)")
+        draw_attention(right, model, dataset.val)
+        for key, axis in curves.items():
+            values = [epoch[key] for epoch in record["history"]]
+            axis.plot(range(1, len(values) + 1), values, ".-", color=colour, label=name)
+            axis.set(title=titles[key], xlabel="epoch")
+            axis.locator_params("x", integer=True)
+    curves["l_div"].legend()
+    return figure
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """The command. Its flags are the fields of `Config`."""
+    settings = data.parse_flags(Config, configure, argv)
+    with data.plain_errors():
+        config = configure(**settings)
+        if config.keep:  # the saved run knows its own recipe
+            saved = data.read_results(Path(config.out).expanduser())["config"]
+            config = Config(**saved | {"out": config.out, "device": "auto"} | settings)
+        print(table(run(config)))
+        print(f"\nresults.json, report.png and the models are in {config.out}")
+
+
+if __name__ == "__main__":
+    main()
