@@ -739,10 +739,10 @@ def downloading(what: str, cache: Path, advice: str) -> Iterator[Path]:
         socket.setdefaulttimeout(timeout)
 
 
-def check_version(path: Path, version: int) -> None:
-    if version > FORMAT_VERSION:
+def check_version(path: Path, version: int, newest: int = FORMAT_VERSION) -> None:
+    if version > newest:
         raise InputError(
-            f"{path} has format version {version}, newer than this program's {FORMAT_VERSION}: "
+            f"{path} has format version {version}, newer than this program's {newest}: "
             "upgrade DiverseViT"
         )
 

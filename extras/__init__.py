@@ -1,0 +1,1 @@
+"""What builds on diversevit.py and data.py: exercises, studies and the benchmark."""

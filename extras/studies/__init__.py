@@ -1,0 +1,1 @@
+"""Experiments that vary one thing: `python -m extras.studies --help`."""
