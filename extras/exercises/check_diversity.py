@@ -1,0 +1,257 @@
+"""The checks of tasks 4 to 6: per-head gradients, Eq. 6, the training step."""
+
+import copy
+import inspect
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import diversevit
+from extras.exercises.feedback import (
+    Answer,
+    Mistake,
+    close,
+    compare,
+    derivative,
+    require_graph,
+    shaped,
+)
+
+CREATE_GRAPH = (
+    "create_graph=True is missing from {}. Without it the gradients count as constants, and a "
+    "loss on them cannot train the weights."
+)
+
+
+class Toy(nn.Module):
+    """The notebook's model in miniature. Its "images" are tokens already, (B, N, D)."""
+
+    def __init__(self, H: int, D: int, d: int = 8) -> None:
+        super().__init__()
+        self.H = H
+        self.embed = nn.Linear(D, D)
+        self.queries = nn.Parameter(torch.randn(H, D, 1) / D**0.5)
+        self.w_v = nn.Parameter(torch.randn(H, D, d))
+        self.classifier = nn.Sequential(nn.Linear(H * d, 12), nn.Tanh(), nn.Linear(12, 2))
+
+    def inside(self, images: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
+        x = self.embed(images)
+        heads = []
+        for query, w_v in zip(self.queries, self.w_v, strict=True):
+            attention = (x @ query).softmax(dim=1)  # (B, N, 1)
+            heads.append((attention * x).sum(dim=1) @ w_v)
+        return self.classifier(torch.cat(heads, dim=1)), heads, x
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.inside(images)[0]
+
+
+# Task 4 -------------------------------------------------------------------------------------------
+
+
+def shares(score: Tensor, heads: list[Tensor], x: Tensor) -> Tensor:
+    """The part of ∂score/∂x that flows through each head, (B, H, N, D)."""
+    at_heads = torch.autograd.grad(score, heads, create_graph=True)
+    pairs = zip(heads, at_heads, strict=True)
+    grads = [torch.autograd.grad(head, x, at, create_graph=True)[0] for head, at in pairs]
+    return torch.stack(grads, dim=1)
+
+
+def right_head_gradients(logits: Tensor, heads: list[Tensor], x: Tensor) -> Tensor:
+    return shares(logits.amax(dim=1).sum(), heads, x)
+
+
+def check_head_gradients(head_gradients: Answer) -> None:
+    for B, H, N, D in ((9, 3, 5, 6), (7, 4, 3, 5)):
+        model, images = Toy(H, D), torch.randn(B, N, D)
+        with torch.no_grad():  # so that each class is on top in some image
+            model.get_parameter("classifier.2.bias").sub_(model(images).mean(dim=0))
+        try:
+            result = head_gradients(*model.inside(images))
+        except RuntimeError as error:
+            if "second time" not in str(error):
+                raise
+            freed = "PyTorch freed the graph after your first backward pass: "
+            raise Mistake(freed + CREATE_GRAPH.format("autograd.grad")) from error
+        given = shaped(result, {"images": B, "heads": H, "tokens": N, "channels": D})
+
+        logits, heads, x = model.inside(images)
+        expected = right_head_gradients(logits, heads, x)
+        whole = expected.sum(dim=1, keepdim=True)
+        every_logit = shares(logits.sum(), heads, x)
+        batch_top = shares(logits.max(), heads, x)
+        probability = shares(logits.softmax(dim=1).amax(dim=1).sum(), heads, x)
+        unweighted = shares(torch.stack(heads).sum(), heads, x)
+        mistakes = {
+            "Every head has the whole gradient. Send it back through one head at a time.": whole,
+            "You average p* over the images. Sum it, so that each keeps its own.": expected / B,
+            "You differentiate all logits. p* is only the largest of each image.": every_logit,
+            "You take the largest logit of the batch. Take one for each image.": batch_top,
+            "You differentiate a probability. p* is the largest logit.": probability,
+            "The factor ∂p*/∂h_i is missing. Pass it as grad_outputs.": unweighted,
+        }
+        compare(given, expected, mistakes, "Summed over the heads, they must give ∂p*/∂x.")
+
+        if not given.requires_grad:
+            raise Mistake("The values are right, but " + CREATE_GRAPH.format("autograd.grad"))
+        direction, weights = torch.randn_like(expected), list(model.parameters())
+        yours, right = (derivative((g * direction).sum(), weights) for g in (given, expected))
+        if not close(yours, right):
+            raise Mistake("The values are right, but " + CREATE_GRAPH.format("one of the calls"))
+
+
+# Task 5 -------------------------------------------------------------------------------------------
+
+SLIPS = {
+    "diagonal": "The diagonal is included: leave out i = j, where the cosine is always 1.",
+    "square": "The square is missing: opposite gradients must cost as much as equal ones.",
+    "raw": "The gradients are not normalised: a cosine needs vectors of length 1.",
+    "over heads": "You normalised over the wrong axis, the heads. Use the D channels.",
+    "over tokens": "You normalised over the wrong axis, the tokens. Use the D channels.",
+    "over images": "You normalised over the wrong axis, the images. Use the D channels.",
+    "sum tokens": "You took a sum for a mean: divide by the N tokens.",
+    "sum images": "You took a sum for a mean: average over the B images.",
+    "mean pairs": "You average over the pairs of heads, where Eq. 6 sums.",
+    "mean matrix": "You average over the H × H matrix, where Eq. 6 sums.",
+    "half": "You count each pair once. Eq. 6 counts both (i, j) and (j, i).",
+}
+
+
+def loss_with(slips: tuple[str, ...], grads: Tensor) -> Tensor:
+    """Eq. 6, with some of the SLIPS."""
+    B, H, N, _ = grads.shape
+    axes = {"over images": 0, "over heads": 1, "over tokens": 2}
+    axis = next((axes[slip] for slip in slips if slip in axes), 3)
+    units = grads if "raw" in slips else F.normalize(grads, dim=axis)
+    by_token = units.transpose(1, 2)
+    cosines = by_token @ by_token.mT  # (B, N, H, H)
+    terms = cosines if "square" in slips else cosines.square()
+    terms = terms if "diagonal" in slips else terms * (1 - torch.eye(H))
+    loss = terms.sum() / (B * N)
+    factors = {
+        "sum tokens": N,
+        "sum images": B,
+        "mean pairs": 1 / (H * (H - 1)),
+        "mean matrix": 1 / H**2,
+        "half": 1 / 2,
+    }
+    for slip in slips:
+        loss = loss * factors.get(slip, 1)
+    return loss
+
+
+def check_diversity_loss(diversity_loss: Answer) -> None:
+    # One number can match a mistake by chance, so three are compared at once.
+    batches, results = [], []
+    for B, H, N, D in ((2, 3, 5, 7), (5, 4, 3, 6), (3, 2, 7, 4)):
+        grads = (torch.randn(B, H, N, D) + torch.randn(B, 1, N, D)).requires_grad_()
+        result = diversity_loss(grads.clone())
+        if isinstance(result, Tensor) and result.numel() == 1:
+            result = result.reshape(())
+        axes = {"images": B, "heads": H, "tokens": N, "channels": D}
+        results.append(shaped(result, {}, others=axes))
+        batches.append(grads)
+    given = torch.stack(results)
+    expected = torch.stack([diversevit.diversity_loss(grads) for grads in batches])
+
+    if not close(given, expected):
+        for count in (1, 2, 3):  # the simplest explanation first
+            for slips in itertools.combinations(SLIPS, count):
+                if close(given, torch.stack([loss_with(slips, g.detach()) for g in batches])):
+                    raise Mistake(" ".join(SLIPS[slip] for slip in slips))
+        raise Mistake(
+            f"The value is wrong: {given[0].item():.4f} for {expected[0].item():.4f}. Try two "
+            "heads and one token: equal gradients must give 2, and perpendicular ones 0."
+        )
+    require_graph(given)
+    if not close(derivative(given.sum(), batches), derivative(expected.sum(), batches), 1e-3):
+        raise Mistake("The value is right, but its gradient is not. Is a part of it detached?")
+
+    with_zero = torch.randn(2, 3, 5, 7)
+    with_zero[0, 1] = 0
+    if not diversity_loss(with_zero).isfinite():
+        raise Mistake("A gradient of length zero gives NaN. F.normalize guards against that.")
+
+
+# Task 6 -------------------------------------------------------------------------------------------
+
+
+class Descent:
+    """Plain gradient descent. The first use of torch.optim spends seconds on imports."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.model.zero_grad(set_to_none)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for weight in self.model.parameters():
+            if weight.grad is not None:
+                weight.sub_(0.05 * weight.grad)
+
+
+@contextmanager
+def earlier_tasks_solved(function: Answer) -> Iterator[None]:
+    """Lend the function right answers to tasks 4 and 5, so that one mistake costs one task."""
+    names = getattr(inspect.unwrap(function), "__globals__", {})
+    right = {"head_gradients": right_head_gradients, "diversity_loss": diversevit.diversity_loss}
+    own = {name: names[name] for name in right if name in names}
+    names.update(right)
+    try:
+        yield
+    finally:
+        for name in right:
+            del names[name]
+        names.update(own)
+
+
+def step_with(erm: float = 1, div: float | None = None, forget: bool = False) -> Answer:
+    """A training step with these weights on the two terms of Eq. 7. `div` replaces λ."""
+
+    def step(model: Toy, optimizer: Descent, images: Tensor, labels: Tensor, lam: float) -> None:
+        logits, heads, x = model.inside(images)
+        l_div = diversevit.diversity_loss(right_head_gradients(logits, heads, x))
+        loss = erm * F.cross_entropy(logits, labels) + (lam if div is None else div) * l_div
+        if not forget:
+            optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def check_training_step(training_step: Answer) -> None:
+    B, H, N, D = 6, 3, 4, 7
+    start, lam = Toy(H, D), 0.2 + 0.4 * torch.rand(()).item()
+    batches = [(torch.randn(B, N, D), torch.randperm(B) % 2) for _ in range(2)]
+
+    def movement(step: Answer) -> Tensor:
+        """How the weights change in two steps. The second shows what the first left behind."""
+        model = copy.deepcopy(start)
+        optimizer = Descent(model)
+        for images, labels in batches:
+            step(model, optimizer, images.clone(), labels.clone(), lam)
+        pairs = zip(model.parameters(), start.parameters(), strict=True)
+        return torch.cat([(after - before).flatten() for after, before in pairs])
+
+    with earlier_tasks_solved(training_step):
+        given = movement(training_step)
+    if not given.any():
+        raise Mistake("The weights did not move. The order is zero_grad(), backward(), step().")
+    steps = {
+        "The last step's gradients are still there: call zero_grad().": step_with(forget=True),
+        "L_Div has no effect. Add it to the loss, as a tensor.": step_with(div=0),
+        "λ is missing: multiply L_Div by `lam`.": step_with(div=1),
+        "You subtract L_Div, which makes the heads alike. Add it.": step_with(div=-lam),
+        "L_ERM has no effect. Add the cross-entropy to the loss.": step_with(erm=0),
+        "You took a sum for a mean: average the cross-entropy over the images.": step_with(erm=B),
+    }
+    mistakes = {message: movement(step) for message, step in steps.items()}
+    hint = "Take one step on Eq. 7. F.cross_entropy wants logits, not probabilities."
+    compare(given, movement(step_with()), mistakes, hint)

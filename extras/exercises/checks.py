@@ -1,0 +1,80 @@
+"""The list of tasks, and the verdict on an answer to one of them."""
+
+import traceback
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+# autograd.grad imports this on first use, which would hold up a check for seconds.
+import torch.fx.experimental.symbolic_shapes
+
+from extras.exercises import check_attention, check_diversity, check_shortcuts
+from extras.exercises.feedback import Answer, Mistake
+
+# The function that each task asks for, and its check.
+TASKS = {
+    "patches": check_attention.check_patches,
+    "attention_head": check_attention.check_attention_head,
+    "prune": check_attention.check_prune,
+    "head_gradients": check_diversity.check_head_gradients,
+    "diversity_loss": check_diversity.check_diversity_loss,
+    "training_step": check_diversity.check_training_step,
+    "select_head": check_shortcuts.check_select_head,
+    "add_shortcut": check_shortcuts.check_add_shortcut,
+}
+
+
+class Verdict(NamedTuple):
+    status: str  # "passed", "not attempted", "wrong", "error" or "missing"
+    message: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.status}. {self.message}".strip()
+
+
+def judge(task: str, answer: Answer | None, seed: int | None = None) -> Verdict:
+    """Try an answer on random inputs: new ones at each call, unless a seed is given."""
+    check_task = TASKS[task]
+    if not callable(answer):
+        return Verdict("missing", f"No function `{task}` is defined.")
+    try:
+        # Forked, so that a check does not change the random numbers of the cells after it.
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            if seed is None:
+                torch.default_generator.seed()
+            else:
+                torch.default_generator.manual_seed(seed)
+            check_task(answer)
+    except NotImplementedError:
+        return Verdict("not attempted")
+    except Mistake as mistake:
+        return Verdict("wrong", str(mistake))
+    except Exception as error:
+        return Verdict("error", explain(error, task))
+    return Verdict("passed")
+
+
+def explain(error: Exception, task: str) -> str:
+    """The error and the student's line that led to it, without the frames of the check."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.line for frame in frames if frame.name == task and frame.line]
+    place = f"`{lines[-1]}`" if lines else "Your function"
+    return f"{place} raised {type(error).__name__}: {error}"
+
+
+def check(task: str, answer: Answer) -> None:
+    """Print the verdict. It never raises, so that "Run All" reaches every task."""
+    verdict = judge(task, answer)
+    sign = {"passed": "✓", "not attempted": "–"}.get(verdict.status, "✗")
+    print(f"{sign} {task}: {verdict}")
+
+
+def ready(names: Mapping[str, Any], tasks: int = len(TASKS)) -> bool:
+    """Whether the functions in `names` pass the first so many tasks. If not, says which fail."""
+    unsolved = [
+        task for task in list(TASKS)[:tasks] if judge(task, names.get(task)).status != "passed"
+    ]
+    if unsolved:
+        print(f"This cell waits for: {', '.join(unsolved)}.")
+    return not unsolved
