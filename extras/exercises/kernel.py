@@ -1,0 +1,109 @@
+"""Run cells in a Jupyter kernel, and outlive those that crash it or never end."""
+
+import ast
+import os
+import subprocess
+import time
+from pathlib import Path
+from queue import Empty
+from typing import Any, NamedTuple
+
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import KernelManager
+
+ROOT = Path(__file__).resolve().parents[2]
+START_SECONDS = 300
+INTERRUPT_SECONDS = 3
+# Before any student's code, so that the checks are this clone's and imports cost no cell its time.
+PRELUDE = "import extras.exercises.checks, matplotlib.pyplot"
+
+
+class Outcome(NamedTuple):
+    problem: str = ""  # empty if the code ran to its end
+    value: Any = None
+    fatal: bool = False  # the kernel is dead, or deaf to interrupts
+
+
+class Kernel:
+    """Use with `contextlib.closing`. It is no sandbox: the code has all the user's rights."""
+
+    def __init__(self, folder: str, timeout: float) -> None:
+        self.folder, self.timeout = folder, timeout
+        self.history: list[str] = []  # what a new kernel must run to stand where this one does
+        self.running = False
+
+    def run(self, code: str, expression: str = "None", remember: bool = True) -> Outcome:
+        """Run `code`, then read `expression`, whose value must be a Python literal."""
+        while not self.running:
+            self.start()
+            self.replay()
+        outcome = self.execute(code, expression, self.timeout)
+        if outcome.fatal:
+            self.close()
+        elif remember:
+            self.history.append(code)
+        return outcome
+
+    def start(self) -> None:
+        # With no folders to search, "python3" is this interpreter, whatever else is registered.
+        self.manager = KernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+        paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+        self.manager.start_kernel(
+            cwd=self.folder,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "MPLBACKEND": "agg"},
+            extra_arguments=["--HistoryManager.hist_file=:memory:"],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        self.client = self.manager.blocking_client()
+        self.running = True
+        self.client.start_channels()
+        self.client.wait_for_ready(timeout=START_SECONDS)
+        if problem := self.execute(PRELUDE, "None", START_SECONDS).problem:
+            raise RuntimeError(f"The kernel could not import the checks: {problem}")
+
+    def replay(self) -> None:
+        for i, code in enumerate(self.history):
+            if self.execute(code, "None", self.timeout).fatal:
+                del self.history[i]
+                self.close()
+                return
+
+    def close(self) -> None:
+        if self.running:
+            self.running = False
+            self.client.stop_channels()
+            self.manager.shutdown_kernel(now=True)
+
+    def execute(self, code: str, expression: str, timeout: float) -> Outcome:
+        request = self.client.execute(
+            code, user_expressions={"value": expression}, allow_stdin=False, stop_on_error=False
+        )
+        reply = self.wait(request, timeout)
+        if reply is None and not self.manager.is_alive():
+            return Outcome("killed the kernel", fatal=True)
+        if reply is None:
+            self.manager.interrupt_kernel()
+            deaf = self.wait(request, INTERRUPT_SECONDS) is None
+            return Outcome(f"did not end within {timeout:g} s", fatal=deaf)
+        if any(payload["source"] == "ask_exit" for payload in reply.get("payload", [])):
+            return Outcome("called exit()", fatal=True)
+        result = reply["user_expressions"]["value"] if reply["status"] == "ok" else reply
+        if result["status"] != "ok":
+            return Outcome(f"raised {result.get('ename')}: {result.get('evalue')}")
+        try:
+            return Outcome(value=ast.literal_eval(result["data"]["text/plain"]))
+        except (KeyError, SyntaxError, ValueError):
+            return Outcome("changed how the kernel shows values", fatal=True)
+
+    def wait(self, request: str, timeout: float) -> dict[str, Any] | None:
+        """The reply to a request, or None if time runs out or the kernel dies."""
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline and self.manager.is_alive():
+            try:
+                message = self.client.get_shell_msg(timeout=0.2)
+            except Empty:
+                continue
+            if message["parent_header"].get("msg_id") == request:
+                return message["content"]
+        return None

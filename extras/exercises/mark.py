@@ -1,0 +1,133 @@
+"""Mark a folder of handed-in notebooks into a CSV, one point for each task that passes."""
+
+import argparse
+import csv
+import sys
+import tempfile
+import unicodedata
+import warnings
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import nbformat
+
+from extras.exercises.checks import TASKS, Verdict
+from extras.exercises.kernel import Kernel
+
+WARNING = (
+    "This runs the students' code with your rights, in no sandbox. For work that you do not "
+    "trust, use a container or a spare account."
+)
+COLUMNS = ["file", "total", *TASKS, "notes"]
+# The verdict comes from the functions that the notebook defines, never from what it prints.
+# The seed is fixed, so that everyone gets the same inputs.
+JUDGE = """
+from extras.exercises.checks import judge as _judge
+_verdict = tuple(_judge({task!r}, globals().get({task!r}), seed=0))
+"""
+
+
+def handed_in(folder: Path) -> list[Path]:
+    """The files at any depth, without hidden ones such as checkpoints and macOS's `._` twins."""
+
+    def hidden(path: Path) -> bool:
+        return any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+
+    return sorted(path for path in folder.rglob("*") if path.is_file() and not hidden(path))
+
+
+def read_cells(path: Path) -> dict[int, str]:
+    """The code to run, by its cell's place in the notebook. Training earns no points."""
+    with warnings.catch_warnings(action="ignore"):  # editors leave harmless flaws, such as in ids
+        notebook = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
+    return {
+        number: cell.source
+        for number, cell in enumerate(notebook.cells, 1)
+        if cell.cell_type == "code" and "training" not in cell.get("metadata", {}).get("tags", [])
+    }
+
+
+def mark_notebook(path: Path, timeout: float) -> dict[str, int | str]:
+    """One row of the CSV, without the file's name."""
+    try:
+        cells = read_cells(path)
+    except Exception as error:  # nbformat raises many kinds, depending on what the file holds
+        return {"total": 0, "notes": f"not a readable notebook ({type(error).__name__})"}
+    notes, points = [], {}
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        closing(Kernel(scratch, timeout)) as kernel,
+    ):
+        for number, code in cells.items():
+            if problem := kernel.run(code).problem:
+                notes.append(f"cell {number} {problem}")
+        for task in TASKS:
+            outcome = kernel.run(JUDGE.format(task=task), "_verdict", remember=False)
+            verdict = (
+                Verdict("error", outcome.problem) if outcome.problem else Verdict(*outcome.value)
+            )
+            points[task] = int(verdict.status == "passed")
+            if not points[task]:
+                notes.append(f"{task}: {verdict}")
+    one_line = " | ".join(" ".join(note.split())[:300] for note in notes)
+    return {"total": sum(points.values()), **points, "notes": one_line}
+
+
+def as_text(name: str) -> str:
+    """A name that a spreadsheet shows as it is, and does not take for a formula."""
+    name = name.encode(errors="backslashreplace").decode()  # it need not be valid UTF-8
+    name = unicodedata.normalize("NFC", name)  # macOS stores accents apart from their letters
+    return "'" + name if name.lstrip().startswith(("=", "+", "-", "@")) else name
+
+
+def mark_folder(folder: Path, out: Path, timeout: float) -> None:
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is not a folder")
+    files = handed_in(folder)
+    notebooks = [path for path in files if path.suffix.lower() == ".ipynb"]
+    if not notebooks:
+        raise FileNotFoundError(f"{folder} holds no .ipynb files")
+    if out.exists():
+        raise FileExistsError(f"{out} exists. Move it, or name another file with --out")
+    print(WARNING)
+    # The byte-order mark tells Excel that the file is UTF-8.
+    with out.open("x", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+        writer = csv.DictWriter(file, COLUMNS, restval=0, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writeheader()
+        for path in files:
+            name = as_text(path.relative_to(folder).as_posix())
+            if path not in notebooks:
+                print(f"{name}: skipped, not an .ipynb file")
+                continue
+            row = mark_notebook(path, timeout)
+            writer.writerow({"file": name} | row)
+            file.flush()
+            print(f"{name}: {row['total']} of {len(TASKS)}", flush=True)
+    print(f"Wrote {out}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m extras.exercises.mark", description=f"{__doc__} {WARNING}"
+    )
+    parser.add_argument("folder", type=Path, help="the notebooks, which may be in subfolders")
+    parser.add_argument("--out", type=Path, help="a new CSV file (default: FOLDER/marks.csv)")
+    parser.add_argument(
+        "--timeout", type=float, default=30, help="seconds for each cell or check (default: 30)"
+    )
+    args = parser.parse_args(argv)
+    if not args.timeout > 0:
+        parser.error("--timeout must be more than 0")
+    out = args.out or args.folder / "marks.csv"
+    try:
+        mark_folder(args.folder, out, args.timeout)
+    except (OSError, RuntimeError) as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        print(f"\nStopped. The notebooks marked so far are in {out}.", file=sys.stderr)
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()
