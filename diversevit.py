@@ -447,13 +447,12 @@ class HeadOutputs:
 def search(score: Callable[[Keep], float], H: int) -> Keep:
     """The set of heads with the highest score; of equals, the largest."""
     if H <= 8:
-        sets = [keep for n in range(H, 0, -1) for keep in itertools.combinations(range(H), n)]
-    else:  # too many to try: drop one head at a time, always the least missed
-        sets = [tuple(range(H))]
-        for n in range(H - 1, 0, -1):
-            sets.append(max(itertools.combinations(sets[-1], n), key=score))
-        sets += [(i,) for i in range(H)]
-    return max(sets, key=score)
+        sets = [keep for n in range(1, H + 1) for keep in itertools.combinations(range(H), n)]
+    else:  # too many to try: add one head at a time, always the one that helps most
+        sets = [max(((i,) for i in range(H)), key=score)]
+        while rest := [i for i in range(H) if i not in sets[-1]]:
+            sets.append(max((tuple(sorted([*sets[-1], i])) for i in rest), key=score))
+    return max(reversed(sets), key=score)
 
 
 def select_head(outputs: HeadOutputs, val: data.Split, by: str = "mean") -> Keep:
@@ -466,12 +465,21 @@ def select_subset(outputs: HeadOutputs, val: data.Split, by: str = "mean") -> Ke
     return search(lambda keep: val.accuracy(outputs(keep), by), outputs.H)
 
 
-def select_few(outputs: HeadOutputs, ask: Callable[[Tensor], Tensor], K: int) -> Keep:
-    """Ask for the labels of the K images on which single heads disagree most, and fit those."""
-    votes = torch.stack([outputs((i,)).softmax(dim=1) for i in range(outputs.H)])
-    asked = votes.var(dim=0, correction=0).sum(dim=1).argsort(descending=True, stable=True)[:K]
-    labels = ask(asked)
-    return search(lambda keep: -F.cross_entropy(outputs(keep)[asked], labels).item(), outputs.H)
+def disputed(outputs: HeadOutputs, K: int, seed: int) -> Tensor:
+    """K images worth a label: a random draw from the half on which the heads disagree most."""
+    votes = torch.stack([outputs([i]).softmax(dim=1) for i in range(outputs.H)])
+    ranked = votes.var(dim=0, correction=0).sum(dim=1).argsort(descending=True, stable=True)
+    half = ranked[: max(len(ranked) // 2, K)]
+    return half[torch.randperm(len(half), generator=torch.Generator().manual_seed(seed))[:K]]
+
+
+def select_few(outputs: HeadOutputs, asked: Tensor, labels: Tensor) -> Keep:
+    """The set that gives the labels of the `asked` images most probability; accuracy would tie."""
+
+    def probability(keep: Keep) -> float:
+        return outputs(keep)[asked].softmax(dim=1).gather(1, labels[:, None]).mean().item()
+
+    return search(probability, outputs.H)
 
 
 def select_blind(outputs: HeadOutputs, labels: Tensor, early: Tensor) -> Keep:
@@ -511,11 +519,12 @@ def fit(config: Config, dataset: data.Dataset, **options: Any) -> tuple[ViT, Rec
 
     history = train(model, dataset.train, config, [watch, *options.pop("watch", [])], **options)
     outputs = HeadOutputs(model, val)
+    asked = disputed(outputs, config.labels, config.seed)
     choices = {
         "all": tuple(range(outputs.H)),
         "head": select_head(outputs, val, config.select_by),
         "subset": select_subset(outputs, val, config.select_by),
-        "few": select_few(outputs, lambda asked: val.labels[asked], config.labels),
+        "few": select_few(outputs, asked, val.labels[asked]),
         "blind": select_blind(HeadOutputs(model, seen), seen.labels, history[0].pop("early")),
     }
     seconds = sum(epoch["seconds"] for epoch in history)
@@ -672,7 +681,7 @@ def draw_attention(panel: Figure | SubFigure, model: ViT, split: data.Split) -> 
     split = split.sample(100)
     tokens = model.trunk(split.batch(slice(None)).to(model.device))
     attention = model.last.attend(model.last.norm1(tokens))[1].cpu()
-    maps = attention[:, :, 1:].unflatten(2, model.trunk.grid)  # (B, H, rows, columns)
+    maps = attention[:, :, 1:].unflatten(2, model.trunk.grid).numpy()  # (B, H, rows, columns)
     picture = split.picture(0)
     extent = (0, picture.shape[1], picture.shape[0], 0)
     axes = panel.subplots(2, 1 + model.config.heads, subplot_kw={"xticks": [], "yticks": []})
@@ -682,7 +691,7 @@ def draw_attention(panel: Figure | SubFigure, model: ViT, split: data.Split) -> 
     for i, (one, mean) in enumerate(axes[:, 1:].T):
         one.set_title(f"head {i}", fontsize=10)
         one.imshow(maps[0, i], extent=extent, cmap="magma", vmin=0)
-        mean.imshow(maps[:, i].mean(dim=0), extent=extent, cmap="magma", vmin=0)
+        mean.imshow(maps[:, i].mean(axis=0), extent=extent, cmap="magma", vmin=0)
 
 
 def draw_report(results: Record, models: list[ViT], dataset: data.Dataset) -> Figure:

@@ -39,6 +39,30 @@ def separation(model: ViT, split: data.Split) -> Record:
     }
 
 
+LABELS = (2, 4, 8, 16, 32, 64, 128, 400)
+DRAWS = 20
+
+
+def label_curve(model: ViT, dataset: data.Dataset) -> Record:
+    """The OOD accuracy of `few` for each number of labels, and each way to pick their images."""
+    val, test = HeadOutputs(model, dataset.val), HeadOutputs(model, dataset.test)
+    votes = torch.stack([val([i]).softmax(dim=1) for i in range(val.H)])
+    ranked = votes.var(dim=0, correction=0).sum(dim=1).argsort(descending=True, stable=True)
+    generator = torch.Generator().manual_seed(0)
+    curve = {}
+    for K in LABELS:
+        ways = {
+            "disputed": [diversevit.disputed(val, K, draw) for draw in range(DRAWS)],
+            "random": [torch.randperm(len(ranked), generator=generator)[:K] for _ in range(DRAWS)],
+            "most": [ranked[:K]],
+        }
+        for way, draws in ways.items():
+            kept = [diversevit.select_few(val, i, dataset.val.labels[i]) for i in draws]
+            accuracy = {keep: dataset.test.accuracy(test(keep)) for keep in set(kept)}
+            curve[f"{way}.{K}"] = statistics.fmean(accuracy[keep] for keep in kept)
+    return curve
+
+
 def epoch_scores(model: ViT, dataset: data.Dataset) -> Record:
     """The rows "all" and "head" as they stand now, for choosing an epoch on validation data."""
     head = diversevit.select_head(HeadOutputs(model, dataset.val), dataset.val)
