@@ -214,9 +214,9 @@ class TinyViT(nn.Module):
 # ## Task 4: each head's gradient
 # *14 minutes, hard*
 #
-# Let $p^*$ be an image's largest logit. The **input gradient** $\nabla x = \partial p^* / \partial
-# x$ (Eq. 3) says which changes to the tokens would move the answer. Every path from $x$ to $p^*$
-# passes through one head, so the chain rule splits it into H shares (Eq. 4):
+# Let $p^*$ be an image's largest logit. The **input gradient** (Eq. 3),
+# $\nabla x = \partial p^* / \partial x$, says which changes to the tokens would move the answer.
+# Every path from $x$ to $p^*$ passes through one head, so the chain rule gives H shares (Eq. 4):
 #
 # $$\nabla x_i = \frac{\partial p^*}{\partial h_i} \frac{\partial h_i}{\partial x},
 # \qquad \sum_i \nabla x_i = \nabla x$$
