@@ -72,10 +72,11 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def batch(self, index: Tensor | slice) -> Tensor:
-        """Some inputs as float32, pixels in 0 to 1."""
+    def batch(self, index: Tensor | slice, augment: torch.Generator | None = None) -> Tensor:
+        """Some inputs as float32, pixels in 0 to 1. With a generator, they are `augmented`."""
         rows = self.inputs[index]
-        return rows / 255 if rows.dtype == torch.uint8 else rows.float()
+        rows = rows if augment is None else augmented(rows, augment)
+        return rows.float().div_(255) if rows.dtype == torch.uint8 else rows.float()
 
     def to(self, device: torch.device) -> Split:
         """The same split with its images, if they are in memory, on a device."""
@@ -167,9 +168,10 @@ class Dataset:
 
 def augmented(images: Tensor, generator: torch.Generator) -> Tensor:
     """A shuffled batch shifted by up to 2 pixels each way, with every other image mirrored."""
-    images = images.roll(torch.randint(-2, 3, (2,), generator=generator).tolist(), dims=(2, 3))
-    images[::2] = images[::2].flip(-1)
-    return images
+    shift = torch.randint(-2, 3, (2,), generator=generator).tolist()
+    pixels = images.permute(0, 2, 3, 1).roll(shift, dims=(1, 2))  # channels last, as the stem likes
+    pixels[::2] = pixels[::2].flip(2)
+    return pixels.permute(0, 3, 1, 2)
 
 
 def load(

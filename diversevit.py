@@ -111,7 +111,7 @@ class Config:
     schedule: str = option("cycle", "the rate rises and falls, or drops", among=["cycle", "steps"])
     augment: bool = option(True, "mirror training images, and shift them up to 2 pixels")
     lam: float = option(1.0, "lambda, the weight of L_Div in Eq. 7", least=0)
-    div_batch: int = option(25, "how many images of each batch estimate L_Div", least=1)
+    div_batch: int = option(10, "how many images of each batch estimate L_Div", least=1)
     bfloat16: bool = option(True, "train the trunk in 16 bits if the processor has them")
     labels: int = option(16, "how many validation labels `few` may ask for", least=1)
     select_by: str = option("mean", "what Sel and subset maximise", among=["mean", "worst-group"])
@@ -169,15 +169,14 @@ class Block(nn.Module):
         q (x W_k)ᵀ = (q W_kᵀ) xᵀ and a (x W_v) = (a x) W_v, so K and V are never formed. A key
         bias would shift all scores alike, which softmax ignores.
         """
-        queries = self.q(x[:, 0]).split(self.d, dim=1)
-        w_k, w_v = self.k.weight.split(self.d), self.v.weight.split(self.d)
-        b_v = [None] * self.H if self.v.bias is None else self.v.bias.split(self.d)
-        heads, attention = [], []
-        for i in range(self.H):
-            scores = (queries[i] @ w_k[i])[:, None] @ x.mT / math.sqrt(self.d)  # (B, 1, N)
-            attention.append(scores.softmax(dim=-1))
-            heads.append(F.linear((attention[i] @ x).squeeze(1), w_v[i], b_v[i]))
-        return heads, torch.cat(attention, dim=1)
+        q = self.q(x[:, 0]).unflatten(1, (self.H, self.d))  # (B, H, d)
+        w_k, w_v = (w.weight.unflatten(0, (self.H, self.d)) for w in (self.k, self.v))  # (H, d, D)
+        scores = torch.einsum("BHd,HdD->BHD", q, w_k) @ x.mT / math.sqrt(self.d)  # (B, H, N)
+        attention = scores.softmax(dim=-1)
+        heads = torch.einsum("BHD,HdD->BHd", attention @ x, w_v)
+        if self.v.bias is not None:
+            heads = heads + self.v.bias.view(self.H, self.d)
+        return list(heads.unbind(dim=1)), attention
 
 
 class Trunk(nn.Module):
@@ -208,7 +207,7 @@ class Trunk(nn.Module):
         if images.shape[1:] != shape:
             raise data.InputError(f"Expected a batch of {shape} images, not {tuple(images.shape)}")
         below, right = (-side % self.config.patch_size for side in shape[1:])
-        images = (images - self.mean) / self.std
+        images = (images - self.mean).div_(self.std)
         if below or right:  # fill up to whole patches
             images = F.pad(images, (0, right, 0, below))
         patches = self.embed(images).flatten(2).transpose(1, 2)  # (B, N - 1, D)
@@ -374,8 +373,7 @@ def train(
             generator = torch.Generator().manual_seed(config.seed * 100_003 + epoch)
             order = torch.randperm(len(split), generator=generator).to(device)
         batch = order[i * B : (i + 1) * B]
-        images = split.batch(batch).to(device)
-        images = data.augmented(images, generator) if config.augment else images
+        images = split.batch(batch, augment=generator if config.augment else None).to(device)
         rate.fill_(learning_rate(config, t / (config.epochs * steps)))
         sums += run_step(images, labels[batch])
         # Reading a number makes the processor wait for a GPU, so look only now and then.
@@ -595,7 +593,10 @@ def load_model(path: str | Path) -> ViT:
 def backbone(config: Config, classes: int = 2) -> ViT:
     """Without the last residual, as in the paper, nothing reaches the classifier past the heads."""
     size = (config.image_size, config.image_size)
-    return ViT.from_pretrained(config.backbone, image_size=size, classes=classes, residual=False)
+    model = ViT.from_pretrained(config.backbone, image_size=size, classes=classes, residual=False)
+    for weights in model.classifier.parameters():
+        nn.init.zeros_(weights)  # or the pretrained heads would bend to suit a random classifier
+    return model
 
 
 # Hugging Face's names for the weights, and ours.

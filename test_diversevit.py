@@ -260,7 +260,7 @@ def test_a_checkpoint_moves_between_devices(device, command, tmp_path):
 
 
 class Planted:
-    """Stands in for `HeadOutputs`: some heads read the label, noisily, and the rest the shortcut."""
+    """In place of `HeadOutputs`: some heads read the label, noisily, and the rest the shortcut."""
 
     def __init__(self, H, good, correlation):
         rng = np.random.default_rng(0)

@@ -1,31 +1,51 @@
 """What each study trains. A setting is a change to `quick` on MNIST-CIFAR; ERM is λ = 0."""
 
-from diversevit import Record
+from diversevit import BACKBONE, Config, Record
 
-PLAIN_ADAM = {"decay": 0.0, "schedule": "steps", "lr": 1e-3}
+SHORT: Record = {"epochs": 6}  # so that a run takes 20 s on one thread
+PLAIN_ADAM: Record = {"decay": 0.0, "schedule": "steps", "lr": 1e-3}
+
+
+def paired(recipes: list[Record], *lams: float) -> list[Record]:
+    return [recipe | {"lam": lam} for recipe in recipes for lam in (0, *lams)]
+
+
 RECIPES: dict[str, Record] = {
-    "quick": {},
-    "correlation 0.95": {"correlation": 0.95},
-    "correlation 0.98": {"correlation": 0.98},
-    "correlation 1": {"correlation": 1.0},
-    "linear patches": {"stem": False},
-    "linear, plain Adam": {"stem": False, "augment": False, "head_dim": 64} | PLAIN_ADAM,
-    "depth 1": {"depth": 1},
-    "depth 4": {"depth": 4},
-    "4 epochs": {"epochs": 4},
-    "40 epochs": {"epochs": 40},
-    "2 heads": {"heads": 2},
-    "wide heads": {"head_dim": 64},
-    "rate 3e-4": {"lr": 3e-4},
-    "plain Adam": PLAIN_ADAM,
-    "no augmentation": {"augment": False},
+    "quick, 16 epochs": {},
+    "short, 6 epochs": SHORT,
+    "correlation 0.98": SHORT | {"correlation": 0.98},
+    "correlation 1": SHORT | {"correlation": 1.0},
+    "linear patches": SHORT | {"stem": False},
+    "linear, plain Adam": SHORT | {"stem": False, "augment": False} | PLAIN_ADAM,
+    "depth 1": SHORT | {"depth": 1},
+    "depth 4": SHORT | {"depth": 4},
+    "2 heads": SHORT | {"heads": 2},
+    "wide heads": SHORT | {"head_dim": 64},
+    "rate 3e-4": SHORT | {"lr": 3e-4},
+    "plain Adam": SHORT | PLAIN_ADAM,
 }
 LOSSES = ("warm-up", "probability", "whole")
-SEARCH = [recipe | {"lam": lam} for recipe in RECIPES.values() for lam in (0, 0.1, 1, 10)]
-SEARCH += [{"lam": lam} for lam in (0.01, 100)]
+SEARCH = paired(list(RECIPES.values()), 0.1, 1, 10)
+SEARCH += [SHORT | {"lam": lam} for lam in (0.01, 100)]
 SEARCH += [
-    RECIPES[name] | {"loss": loss, "lam": lam}
-    for name in ("quick", "correlation 0.98", "linear patches")
+    RECIPES[name] | {"loss": loss, "lam": 1}
+    for name in ("short, 6 epochs", "correlation 0.98")
     for loss in LOSSES
-    for lam in (1, 10)
 ]
+
+CONFIRM = paired([SHORT], 1)
+
+LAM = Config.lam  # what the search chose for `quick`
+LAMBDA = paired([SHORT], 0.01, 0.1, 1, 10, 100)
+HEADS = paired([SHORT | {"heads": 2}, SHORT, SHORT | {"heads": 8}, SHORT | {"heads": 16}], LAM)
+STRENGTHS = [{"correlation": 0.5}, {"correlation": 0.75}, {}, {"correlation": 0.98}]
+CORRELATION = paired([SHORT | strength for strength in [*STRENGTHS, {"correlation": 1.0}]], LAM)
+LABELS = paired([{"probe": "labels"}], LAM)
+
+RATES: list[Record] = [{"preset": "paper", "probe": "epochs", "lr": lr} for lr in (1e-4, 1e-3)]
+PAPER = paired(RATES, 6.25)
+PAPER_SMALL = paired([rate | {"patch_size": 8, "epochs": 20} for rate in RATES], 6.25)
+
+BIRDS: Record = {"dataset": "waterbirds", "probe": "groups"}
+WATERBIRDS_TUNING = paired([BIRDS | {"lr": lr} for lr in (1e-4, 3e-4)], 0.01, 0.1, 1)
+WATERBIRDS = paired([BIRDS], BACKBONE["lam"])

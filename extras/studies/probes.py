@@ -6,6 +6,7 @@ import torch
 
 import diversevit
 from diversevit import HeadOutputs, Record, ViT, data
+from extras.studies import dfr
 
 
 def mixing(heads: list[Record]) -> float:
@@ -40,6 +41,11 @@ def separation(model: ViT, split: data.Split) -> Record:
 
 
 LABELS = (2, 4, 8, 16, 32, 64, 128, 400)
+QUERIES = {
+    "disputed": "drawn from the disputed half (few)",
+    "random": "drawn at random",
+    "most": "the most disputed",
+}
 DRAWS = 20
 
 
@@ -61,6 +67,17 @@ def label_curve(model: ViT, dataset: data.Dataset) -> Record:
             accuracy = {keep: dataset.test.accuracy(test(keep)) for keep in set(kept)}
             curve[f"{way}.{K}"] = statistics.fmean(accuracy[keep] for keep in kept)
     return curve
+
+
+def with_groups(model: ViT, dataset: data.Dataset) -> Record:
+    """Rows for the methods that also see the validation split's groups."""
+    outputs = HeadOutputs(model, dataset.val)
+    choices = {
+        "head_by_group": diversevit.select_head(outputs, dataset.val, "worst-group"),
+        "subset_by_group": diversevit.select_subset(outputs, dataset.val, "worst-group"),
+    }
+    rows = diversevit.evaluate(model, dataset, choices)["rows"]
+    return rows | {"dfr": dfr.retrained(model, dataset)}
 
 
 def epoch_scores(model: ViT, dataset: data.Dataset) -> Record:

@@ -34,13 +34,18 @@ def measure(settings: Record, seed: int, machine: Record) -> Record:
         for way in ("all", "head"):
             stages = [epoch["rows"][way] for epoch in run["history"]]
             rows[f"{way}_best_epoch"] = max(stages, key=lambda row: row["val"])
+    if probe in ("labels", "groups"):
+        rows |= probes.with_groups(model, dataset)
     # Tuning seeds keep no test figure, so that none can sway a choice.
     tuning = seed >= FIRST_TUNING_SEED
     columns = ["val", "val_worst_group"] if tuning else ["id", "ood", "worst_group"]
     figures = {f"{way}.{column}": row[column] for way, row in rows.items() for column in columns}
     figures |= {"mixing": probes.mixing(run["heads"])} | probes.separation(model, dataset.val)
-    if probe == "labels":
+    if probe == "labels" and not tuning:
         figures |= probes.label_curve(model, dataset)
+    if probe == "groups":
+        for i, head in enumerate(run["heads"]):
+            figures |= {f"{cue}.{i}": head[cue] for cue in ("val_robust", "val_spurious")}
     return {
         "settings": settings,
         "seed": seed,
@@ -81,6 +86,7 @@ def complete(path: Path, grid: list[Record], seeds: range, machine: Record, jobs
     todo = [(*job, machine) for job in missing(runs, grid, seeds)]
     if not todo:
         return
+    print(f"Training {len(todo)} runs for {path}", flush=True)
     with multiprocessing.get_context("spawn").Pool(jobs, torch.set_num_threads, (1,)) as pool:
         for done, run in enumerate(pool.imap_unordered(work, todo), 1):
             runs.append(run)

@@ -1,0 +1,70 @@
+"""Train the runs that a study's file lacks, print its table, and draw its figure.
+
+The project's own files are complete, so without --out nothing is trained.
+"""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from diversevit import Record, data
+from extras.studies import figures, grids, summary, sweep
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+class Study(NamedTuple):
+    file: str  # studies that share a file share its runs
+    grid: list[Record]
+    seeds: range
+    draw: Callable[[list[Record], list[Record]], Figure] | None = None
+
+
+STUDIES = {
+    "search": Study("search", grids.SEARCH, range(100, 102), figures.search),
+    "confirm": Study("confirm", grids.CONFIRM, range(10, 18)),
+    "lambda": Study("short", grids.LAMBDA, range(3), figures.lam),
+    "place": Study("short", grids.LAMBDA, range(3), figures.place),
+    "heads": Study("short", grids.HEADS, range(3), figures.heads),
+    "correlation": Study("short", grids.CORRELATION, range(3), figures.correlation),
+    "labels": Study("labels", grids.LABELS, range(10), figures.labels),
+    "paper-small": Study("paper-small", grids.PAPER_SMALL, range(3)),
+    "paper": Study("paper", grids.PAPER, range(10)),
+    "waterbirds-tuning": Study("waterbirds-tuning", grids.WATERBIRDS_TUNING, range(100, 101)),
+    "waterbirds": Study("waterbirds", grids.WATERBIRDS, range(5), figures.waterbirds),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    defaults = argparse.ArgumentDefaultsHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=defaults)
+    parser.add_argument("study", choices=STUDIES)
+    parser.add_argument("--out", type=Path, default=DOCS, help="holds results/ and figures/")
+    parser.add_argument("--data", default=data.CACHE, help="the folder for downloads and caches")
+    parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
+    parser.add_argument("--seeds", type=int, help="how many, if not the study's own number")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time, on one thread each")
+    args = parser.parse_args(argv)
+    if args.jobs < 1 or (args.seeds is not None and args.seeds < 1):
+        parser.error("--jobs and --seeds must be at least 1")
+    study = STUDIES[args.study]
+    seeds = range(study.seeds.start, study.seeds.start + (args.seeds or len(study.seeds)))
+    path = args.out.expanduser() / "results" / f"{study.file}.json"
+    with data.plain_errors():
+        sweep.complete(
+            path, study.grid, seeds, {"data": args.data, "device": args.device}, args.jobs
+        )
+        runs = [r for r in sweep.read(path) if r["seed"] in seeds and r["settings"] in study.grid]
+        print("; ".join(sorted({f"{run['data']} on {run['device']}" for run in runs})))
+        print(summary.table(runs, study.grid))
+        if study.draw:
+            picture = args.out.expanduser() / "figures" / f"{args.study}.png"
+            data.write_figure(picture, study.draw(runs, study.grid))
+            print(f"Wrote {picture}")
+
+
+if __name__ == "__main__":
+    main()

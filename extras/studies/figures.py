@@ -1,0 +1,139 @@
+"""Each study's figure, from its stored runs. Points are means, and bars one standard deviation."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import diversevit
+from diversevit import Record
+from extras.studies import grids, probes
+from extras.studies.summary import WAYS, gains, values
+
+Runs = list[Record]
+COLOURS = {"all": "C7", "head": "C0", "subset": "C2", "blind": "C3"}
+
+
+def canvas(panels: int, title: str, **options: Any) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(3 + 3 * panels, 3.4), layout="constrained")
+    figure.suptitle(title)
+    return figure, figure.subplots(1, panels, **options)
+
+
+def curve(axis: Axes, samples: Sequence[dict[int, float]], **style: Any) -> None:
+    means = [statistics.fmean(sample.values()) for sample in samples]
+    bars = [statistics.stdev(sample.values()) if len(sample) > 1 else 0 for sample in samples]
+    axis.errorbar(range(len(samples)), means, bars, marker="o", markersize=4, capsize=2, **style)
+
+
+def ticks(axis: Axes, name: str, labels: Sequence[Any]) -> None:
+    axis.set_xticks(range(len(labels)), [str(label) for label in labels])
+    axis.set_xlabel(name)
+    axis.grid(alpha=0.3)
+
+
+def methods(grid: Runs) -> dict[str, Runs]:
+    return {"ERM": [s for s in grid if not s["lam"]], "Div": [s for s in grid if s["lam"]]}
+
+
+def lam(runs: Runs, grid: Runs) -> Figure:
+    figure, (left, right) = canvas(2, "The weight of L_Div (MNIST-CIFAR, 6 epochs)")
+    for way, name in WAYS.items():
+        curve(left, [values(runs, s, f"{way}.ood") for s in grid], label=name, color=COLOURS[way])
+    curve(right, [values(runs, s, "mixing") for s in grid])
+    left.set_ylabel("OOD accuracy, %")
+    left.legend()
+    right.set_ylabel("mixing, points (0: one cue a head)")
+    for axis in (left, right):
+        ticks(axis, "λ (0 is ERM)", [s["lam"] for s in grid])
+    return figure
+
+
+def place(runs: Runs, grid: Runs) -> Figure:
+    figure, (left, right) = canvas(2, "Place or channel? (MNIST-CIFAR, 6 epochs)")
+    for name, label in (("l_div", "as it is"), ("shuffled", "each head's tokens shuffled")):
+        means = [statistics.fmean(values(runs, s, name).values()) for s in grid]
+        left.semilogy(means, "o-", label=label)
+    left.set_ylabel("L_Div on validation images")
+    left.legend()
+    curve(right, [values(runs, s, "place") for s in grid])
+    right.set(ylabel="attention that two heads share, %", ylim=(0, 100))
+    for axis in (left, right):
+        ticks(axis, "λ (0 is ERM)", [s["lam"] for s in grid])
+    return figure
+
+
+def against(setting: str, title: str, ways: dict[str, str], runs: Runs, grid: Runs) -> Figure:
+    figure, axes = canvas(2, f"{title} (MNIST-CIFAR, 6 epochs)", sharey=True)
+    for axis, (method, settings) in zip(axes, methods(grid).items(), strict=True):
+        for way, name in ways.items():
+            samples = [values(runs, s, f"{way}.ood") for s in settings]
+            curve(axis, samples, label=name, color=COLOURS[way])
+        ticks(
+            axis, setting, [s.get(setting, getattr(diversevit.Config, setting)) for s in settings]
+        )
+        axis.set_title(method)
+    axes[0].set_ylabel("OOD accuracy, %")
+    axes[0].legend()
+    return figure
+
+
+def heads(runs: Runs, grid: Runs) -> Figure:
+    return against("heads", "The number of heads", WAYS, runs, grid)
+
+
+def correlation(runs: Runs, grid: Runs) -> Figure:
+    return against("correlation", "The shortcut's strength", WAYS | {"blind": "blind"}, runs, grid)
+
+
+def labels(runs: Runs, grid: Runs) -> Figure:
+    figure, axes = canvas(2, "Which labels to ask for (MNIST-CIFAR, quick)", sharey=True)
+    for axis, (method, (settings,)) in zip(axes, methods(grid).items(), strict=True):
+        for way, name in probes.QUERIES.items():
+            samples = [values(runs, settings, f"{way}.{K}").values() for K in probes.LABELS]
+            axis.plot([statistics.fmean(sample) for sample in samples], "o-", label=name)
+        oracle = statistics.fmean(values(runs, settings, "head.ood").values())
+        axis.axhline(oracle, color="black", linestyle=":", label="Sel, 400 labels")
+        ticks(axis, "labels", probes.LABELS)
+        axis.set_title(method)
+    axes[0].set_ylabel("OOD accuracy, %")
+    axes[0].legend()
+    return figure
+
+
+def search(runs: Runs, grid: Runs) -> Figure:
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    figure.suptitle("Div − ERM on MNIST-CIFAR's validation split, in points")
+    lams = (0.1, 1, 10)
+    for axis, (way, title) in zip(figure.subplots(1, 3, sharey=True), WAYS.items(), strict=True):
+        cells = np.array(
+            [
+                [statistics.fmean(gains(runs, recipe | {"lam": x}, f"{way}.val")) for x in lams]
+                for recipe in grids.RECIPES.values()
+            ]
+        )
+        axis.imshow(cells, "RdBu", vmin=-20, vmax=20, aspect="auto")
+        for (row, column), gain in np.ndenumerate(cells):
+            colour = "white" if abs(gain) > 12 else "black"
+            axis.text(column, row, f"{gain:+.1f}", ha="center", va="center", color=colour)
+        axis.set_xticks(range(len(lams)), [f"λ = {x}" for x in lams])
+        axis.set_yticks(range(len(cells)), list(grids.RECIPES))
+        axis.set_title(title)
+    return figure
+
+
+def waterbirds(runs: Runs, grid: Runs) -> Figure:
+    title = "Waterbirds: the real cue is the bird, the shortcut its background (validation split)"
+    figure, axes = canvas(2, title, sharey=True)
+    for axis, (method, (settings,)) in zip(axes, methods(grid).items(), strict=True):
+        H = sum(name.startswith("val_robust.") for name in runs[0]["figures"])
+        cues = ("val_robust", "val_spurious")
+        means = [
+            {cue: statistics.fmean(values(runs, settings, f"{cue}.{i}").values()) for cue in cues}
+            for i in range(H)
+        ]
+        diversevit.draw_heads(axis, means, method)
+    return figure
