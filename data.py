@@ -382,6 +382,7 @@ SPLITS = {
     "test": ("test", "testing", "2"),
 }
 SPLIT_NAMES = {name: split for split, names in SPLITS.items() for name in names}
+NO_VALUE = ("", "NaN", "n/a", "N/A", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?")
 NOT_IMAGES = (".db", ".ini", ".txt", ".md", ".csv", ".json", ".xml")
 
 
@@ -415,7 +416,7 @@ def waterbirds_folder(cache: Path) -> Path:
 
 def tidy(cell: str) -> str:
     """One spelling for what a spreadsheet shows alike: " 1.0" is "1"."""
-    cell = unicodedata.normalize("NFC", " ".join(cell.split()))
+    cell = unicodedata.normalize("NFKC", " ".join(cell.replace("\0", "").split()))
     whole, _, decimals = cell.replace(",", ".").partition(".")
     return whole if whole.isdecimal() and not decimals.strip("0") else cell
 
@@ -459,7 +460,7 @@ def read_metadata(path: Path) -> list[Entry]:
             cells = {column: tidy(row[i]) for column, i in columns.items()}
             file = path.parent / row[columns["file"]].strip().replace("\\", "/")
             split = SPLIT_NAMES.get(cells["split"].lower())
-            empty = [column for column, cell in cells.items() if cell in ("", "#N/A")]
+            empty = [column for column, cell in cells.items() if cell in NO_VALUE]
             if "".join(row[width:]).strip():
                 problems.append(f"line {rows.line_num} has more cells than the header")
             elif empty:

@@ -110,7 +110,7 @@ class Config:
     decay: float = option(0.05, "weight decay; 0 is plain Adam", least=0)
     schedule: str = option("cycle", "the rate rises and falls, or drops", among=["cycle", "steps"])
     augment: bool = option(True, "mirror training images, and shift them up to 2 pixels")
-    lam: float = option(1.0, "lambda, the weight of L_Div in Eq. 7", least=0)
+    lam: float = option(0.1, "lambda, the weight of L_Div in Eq. 7", least=0)
     div_batch: int = option(10, "how many images of each batch estimate L_Div", least=1)
     bfloat16: bool = option(True, "train the trunk in 16 bits if the processor has them")
     labels: int = option(16, "how many validation labels `few` may ask for", least=1)
