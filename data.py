@@ -251,17 +251,18 @@ def draw_bars(kinds: np.ndarray, side: int, rng: np.random.Generator) -> np.ndar
 
 
 def draw_figures(kinds: np.ndarray, side: int, rng: np.random.Generator) -> np.ndarray:
-    """The real cue: a ring (0) or a cross (1) of any size, angle and colour, in noise."""
+    """The real cue: a ring (0) or a cross (1) of any size and angle, over a ghost of the other."""
     n = len(kinds)
     x, y = placed_grid(n, side, rng.uniform(0, np.pi, n), 0.3, rng)
     radius = rng.uniform(0.4, 0.7, (n, 1, 1))
     ring = abs(np.hypot(x, y) - radius) < 0.11
     cross = (np.minimum(abs(x), abs(y)) < 0.13) & (np.hypot(x, y) < 1.3 * radius)
-    mask = np.where(kinds.reshape(n, 1, 1) == 0, ring, cross)[..., None]
-    ground = rng.uniform(0.2, 0.5, (n, 1, 1, 3)).astype(np.float32)
-    contrast = rng.uniform(-0.06, 0.45, (n, 1, 1, 1)).clip(0).astype(np.float32)  # some vanish
-    noise = 0.1 * rng.standard_normal((n, side, side, 3), dtype=np.float32)
-    return ((ground + mask * contrast + noise).clip(0, 1) * 255).astype(np.uint8)
+    own = kinds.reshape(n, 1, 1) == 0
+    share = rng.normal(0.735, 0.2, (n, 1, 1)).clip(0, 1).astype(np.float32)  # the ghost may win
+    figure = share * np.where(own, ring, cross) + (1 - share) * np.where(own, cross, ring)
+    ground = rng.uniform(0.1, 0.35, (n, 1, 1, 3)).astype(np.float32)
+    noise = 0.06 * rng.standard_normal((n, side, side, 3), dtype=np.float32)
+    return ((ground + 0.6 * figure[..., None] + noise).clip(0, 1) * 255).astype(np.uint8)
 
 
 def shapes(correlation: float, seed: int) -> Dataset:

@@ -46,6 +46,6 @@ RATES: list[Record] = [{"preset": "paper", "probe": "epochs", "lr": lr} for lr i
 PAPER = paired(RATES, 6.25)
 PAPER_SMALL = paired([rate | {"patch_size": 8, "epochs": 20} for rate in RATES], 6.25)
 
-BIRDS: Record = {"dataset": "waterbirds", "probe": "groups"}
+BIRDS: Record = {"dataset": "waterbirds"}
 WATERBIRDS_TUNING = paired([BIRDS | {"lr": lr} for lr in (1e-4, 3e-4)], 0.01, 0.1, 1)
-WATERBIRDS = paired([BIRDS], BACKBONE["lam"])
+WATERBIRDS = paired([BIRDS | {"probe": "groups"}], BACKBONE["lam"])
