@@ -419,7 +419,7 @@ def tidy(cell: str) -> str:
     """One spelling for what a spreadsheet shows alike: " 1.0" is "1"."""
     cell = unicodedata.normalize("NFKC", " ".join(cell.replace("\0", "").split()))
     whole, _, decimals = cell.replace(",", ".").partition(".")
-    return whole if whole.isdecimal() and not decimals.strip("0") else cell
+    return whole if whole.isdecimal() and decimals in ("", "0", "00") else cell
 
 
 def find_header(path: Path) -> tuple[dict[str, int], int, Any]:
@@ -662,7 +662,7 @@ def cached_rows(
         cache.mkdir(parents=True, exist_ok=True)
         needed = (len(files) - done) * sample.nbytes
         if needed > shutil.disk_usage(cache).free:
-            raise InputError(f"{cache} needs {needed / 1e9:.1f} GB free: give another --data")
+            raise InputError(f"The cache in {cache} needs {needed / 1e9:.1f} GB free")
         check_images(files[done:])
         path.touch()
         with path.open("r+b") as file:
@@ -818,6 +818,14 @@ def open_results(out: Path, config: dict[str, Any], dataset: Dataset) -> dict[st
     return {**results, "config": config}
 
 
+def saved_settings(out: str) -> dict[str, Any]:
+    """The settings in `out`, for the one seed that its report shows."""
+    folder = Path(out).expanduser()
+    if not (folder / "results.json").exists():
+        raise InputError(f"{out} holds no run: train first, then repeat its flags or its --out")
+    return read_results(folder)["config"] | {"out": out, "device": "auto", "seeds": 1}
+
+
 def find_run(results: dict[str, Any], seed: int, method: str) -> dict[str, Any]:
     """The record of a finished run, or an empty one."""
     runs = results["runs"] + results["ceilings"]
@@ -954,6 +962,10 @@ def refuse_unused(recipe: dict[str, Any], given: dict[str, Any]) -> None:
     if recipe.get("backbone") and not any(given.get(name) for name in unused):
         unused, reason = [*MODEL_SETTINGS, "augment"], "without a backbone"
         given = given | {"augment": recipe["augment"]}
+    if recipe.get("backbone") and given.get("preset") == "paper":
+        raise InputError(
+            "--preset paper trains from scratch; the paper has no recipe for a backbone"
+        )
     for name in unused:
         if given.get(name):
             raise InputError(f"{flag(name)} applies only {reason}")
@@ -1003,6 +1015,8 @@ def format_table(results: dict[str, Any], lines: list[Any]) -> str:
     cells = [["", *(titles[key] for key in columns), "Div - ERM", "heads", "selection saw"]]
     for name, rows, gains, saw in lines:
         figures = [spread([row[key] for row in rows]) for key in columns]
+        if name == "Ceiling":
+            figures[0] = ""  # its ID is at another correlation
         mean_kept = f"{statistics.fmean(len(row['keep']) for row in rows):.1f}"
         kept = ",".join(map(str, rows[0]["keep"])) if one else mean_kept
         cells.append([name, *figures, interval(gains) if gains else "", kept, saw])

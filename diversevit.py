@@ -124,6 +124,7 @@ class Config:
 
 def configure(**settings: Any) -> Config:
     """The quick recipe, changed to suit the data set, then by the preset, then by `settings`."""
+    settings = {name: str(v) if isinstance(v, Path) else v for name, v in settings.items()}
     asked = Config(**settings)
     folder = asked.dataset not in data.COLLAGES
     recipe: Record = {"out": data.default_out(asked.dataset, asked.preset, settings)}
@@ -570,6 +571,7 @@ def run(config: Config) -> Record:
                 runs.append({"method": method} | record)
             data.write_results(out, results)
             partial.unlink(missing_ok=True)
+    data.write_results(out, results)  # even if nothing trained: it names the report's seed
     models = [load_model(out / f"seed{config.seed}-{method}.pt") for method in ("erm", "div")]
     data.write_figure(out / "report.png", draw_report(results, models, dataset))
     return results
@@ -658,6 +660,7 @@ def table(results: Record) -> str:
         erm, div = rows("erm", way), rows("div", way)
         if all(erm + div):
             gains = [d["ood"] - e["ood"] for e, d in zip(erm, div, strict=True)]
+            gains = [] if way == "chosen" else gains  # a head's number means nothing across models
             lines += [("ERM" + suffix, erm, [], saw), ("Div" + suffix, div, gains, saw)]
     if all(ceiling := rows("ceiling", "all")):
         lines.append(("Ceiling", ceiling, [], "nothing"))
@@ -726,8 +729,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with data.plain_errors():
         config = configure(**settings)
         if config.keep:  # the saved run knows its own recipe
-            saved = data.read_results(Path(config.out).expanduser())["config"]
-            config = Config(**saved | {"out": config.out, "device": "auto"} | settings)
+            config = Config(**data.saved_settings(config.out) | settings)
         print(table(run(config)))
         print(f"\nresults.json, report.png and the models are in {config.out}")
 

@@ -646,6 +646,14 @@ def test_keep_scores_the_saved_models_without_training(command, tmp_path, monkey
     assert contents(tmp_path / "out") == before
 
 
+def test_keep_scores_the_seed_that_the_report_shows(command, tmp_path):
+    command(seeds=2)
+    command(seed=1)
+    dv.main(flags(out=tmp_path / "out", keep=2))
+    runs = data.read_results(tmp_path / "out")["runs"]
+    assert ["chosen" in run["rows"] for run in runs] == [False, False, True, True]
+
+
 def test_help_gives_each_option_its_meaning_and_default(capsys):
     with pytest.raises(SystemExit):
         dv.main(["--help"])
@@ -667,6 +675,8 @@ def test_help_gives_each_option_its_meaning_and_default(capsys):
         ({"dataset": "nowhere"}, "is not shapes, mnist-cifar, waterbirds or a folder"),
         ({"backbone": "any"}, "--backbone applies only to folders"),
         ({"dataset": "waterbirds"}, "applies only without a backbone"),
+        ({"dataset": "waterbirds", "preset": "paper"}, "no recipe for a backbone"),
+        ({"keep": "0"}, "holds no run: train first"),
         ({"lr": 1e9, "decay": 1e9}, "turned NaN"),
     ],
 )

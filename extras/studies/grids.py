@@ -44,7 +44,7 @@ LABELS = paired([{"probe": "labels"}], LAM)
 
 RATES: list[Record] = [{"preset": "paper", "probe": "epochs", "lr": lr} for lr in (1e-4, 1e-3)]
 PAPER = paired(RATES, 6.25)
-PAPER_SMALL = paired([rate | {"patch_size": 8, "epochs": 20} for rate in RATES], 6.25)
+PAPER_SMALL = paired([rate | {"patch_size": 8, "depth": 3, "epochs": 30} for rate in RATES], 6.25)
 
 BIRDS: Record = {"dataset": "waterbirds"}
 WATERBIRDS_TUNING = paired([BIRDS | {"lr": lr} for lr in (1e-4, 3e-4)], 0.01, 0.1, 1)
