@@ -68,6 +68,7 @@ class Split:
     labels: Tensor  # (n,)
     spurious: Tensor | None = None  # (n,)
     files: Sequence[Path] = ()  # for a folder: where each image came from
+    crop: bool = False  # and whether only its centre was kept
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -90,7 +91,7 @@ class Split:
         rows = self.inputs
         inputs = replace(rows, index=rows.index[step]) if isinstance(rows, DiskRows) else rows[step]
         spurious = None if self.spurious is None else self.spurious[step]
-        return Split(inputs, self.labels[step], spurious, self.files[step])
+        return Split(inputs, self.labels[step], spurious, self.files[step], self.crop)
 
     def accuracy(self, logits: Tensor, by: str = "mean") -> float:
         """In percent: of all images ("mean"), of the "worst-group", or of groups ("balanced")."""
@@ -108,8 +109,9 @@ class Split:
 
     def picture(self, i: int) -> np.ndarray:
         """Image i for `imshow`."""
-        image = load_image(self.files[i], 224) if self.files else self.batch(slice(i, i + 1))[0]
-        return image.permute(1, 2, 0).cpu().numpy()
+        if self.files:
+            return load_image(self.files[i], 224, self.crop).permute(1, 2, 0).numpy()
+        return self.batch(slice(i, i + 1))[0].permute(1, 2, 0).cpu().numpy()
 
     def groups(self) -> dict[tuple[int, int], Tensor]:
         """The indices of each (class, attribute) that occurs. An unknown attribute counts as 0."""
@@ -181,12 +183,13 @@ def load(
     correlation: float = 0.9,
     seed: int = 0,
     image_size: int = 64,
+    crop: bool = False,
     trunk: nn.Module | None = None,
 ) -> Dataset:
     """Build "shapes", "mnist-cifar", "waterbirds", or the images in the folder `dataset`.
 
-    `data` is the cache. `correlation` and `seed` apply to the first two. The others are resized
-    to `image_size` and, if a frozen `trunk` is given, stored as its tokens.
+    `data` is the cache. `correlation` and `seed` apply to the first two. The others are read
+    as `load_image` does and, if a frozen `trunk` is given, stored as its tokens.
     """
     cache = Path(data).expanduser()
     if not 0 <= correlation <= 1:
@@ -201,12 +204,13 @@ def load(
             cache = Path(CACHE).expanduser()
     else:
         folder = Path(dataset).expanduser()
-    return image_folder(folder, cache, image_size, trunk)
+    return image_folder(folder, cache, image_size, crop, trunk)
 
 
 def load_for(config: Any, trunk: nn.Module | None = None) -> Dataset:
     """`load`, with the settings of an experiment."""
-    settings = {name: getattr(config, name) for name in ("correlation", "seed", "image_size")}
+    names = ("correlation", "seed", "image_size", "crop")
+    settings = {name: getattr(config, name) for name in names}
     dataset = load(config.dataset, config.data, trunk=trunk, **settings)
     if config.select_by == "worst-group" and not dataset.attributes:
         raise InputError("--select-by worst-group needs the spurious attribute in metadata.csv")
@@ -564,7 +568,9 @@ def check_splits(entries: list[Entry], classes: list[str], attributes: list[str]
             print(f"Note: {split} has no image of {'; '.join(missing[:10])}{more}", file=sys.stderr)
 
 
-def image_folder(root: Path, cache: Path, size: int, trunk: nn.Module | None) -> Dataset:
+def image_folder(
+    root: Path, cache: Path, size: int, crop: bool, trunk: nn.Module | None
+) -> Dataset:
     """Read a folder that has a metadata.csv, or train/, val/ and test/ folders of class folders."""
     if not root.is_dir():
         raise InputError(f"--dataset {root} is not shapes, mnist-cifar, waterbirds or a folder")
@@ -580,7 +586,7 @@ def image_folder(root: Path, cache: Path, size: int, trunk: nn.Module | None) ->
 
     files = [entry.file for entry in entries]
     contents = [file_digest(file) if file.is_file() else "missing" for file in files]
-    rows = cached_rows(files, contents, cache, size, trunk)
+    rows = cached_rows(files, contents, cache, size, crop, trunk)
     labels = torch.tensor([classes.index(entry.label) for entry in entries])
     spurious = torch.tensor([(attributes or [""]).index(entry.attribute) for entry in entries])
     splits = {}
@@ -588,7 +594,7 @@ def image_folder(root: Path, cache: Path, size: int, trunk: nn.Module | None) ->
         index = torch.tensor([i for i, entry in enumerate(entries) if entry.split == name])
         known = spurious[index] if attributes else None
         splits[name] = Split(
-            replace(rows, index=index), labels[index], known, [files[i] for i in index]
+            replace(rows, index=index), labels[index], known, [files[i] for i in index], crop
         )
 
     # A value suggests the class that shows it most often for its size.
@@ -601,8 +607,11 @@ def image_folder(root: Path, cache: Path, size: int, trunk: nn.Module | None) ->
     return Dataset(source, digest, classes, attributes, suggests, **splits)
 
 
-def load_image(path: str | Path, size: int | tuple[int, int]) -> Tensor:
-    """A picture as a viewer shows it, resized whole to `size`: (3, height, width) in 0 to 1."""
+def load_image(path: str | Path, size: int | tuple[int, int], crop: bool = False) -> Tensor:
+    """A picture as a viewer shows it, resized whole to `size`: (3, height, width) in 0 to 1.
+
+    `crop` keeps its proportions and only its centre, as is usual: 224 pixels out of 256.
+    """
     height, width = (size, size) if isinstance(size, int) else size
     quiet = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
     with reading(Path(path)), quiet, Image.open(path) as stored:
@@ -614,7 +623,8 @@ def load_image(path: str | Path, size: int | tuple[int, int]) -> Tensor:
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
-        image = image.convert("RGB").resize((width, height), Image.Resampling.BICUBIC)
+        image, target = image.convert("RGB"), (width, height)
+        image = ImageOps.fit(image, target, bleed=1 / 16) if crop else image.resize(target)
     return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
 
 
@@ -635,7 +645,12 @@ class DiskRows:
 
 @torch.no_grad()
 def cached_rows(
-    files: list[Path], contents: list[str], cache: Path, size: int, trunk: nn.Module | None
+    files: list[Path],
+    contents: list[str],
+    cache: Path,
+    size: int,
+    crop: bool,
+    trunk: nn.Module | None,
 ) -> DiskRows:
     """Each image's pixels, or a frozen trunk's tokens for it, computed once and kept on disk.
 
@@ -654,7 +669,7 @@ def cached_rows(
     for tensor in trunk.state_dict().values() if trunk else ():
         weights.update(tensor.cpu().numpy().tobytes())
     settings = [getattr(getattr(trunk, "config", None), name, None) for name in ("heads", "eps")]
-    key = text_digest([contents, size, weights.hexdigest(), settings])
+    key = text_digest([contents, size, crop, weights.hexdigest(), settings])
     path = cache / f"rows-v{FORMAT_VERSION}-{key}.{sample.dtype}"
     done = path.stat().st_size // sample.nbytes if path.exists() else 0
 
@@ -668,7 +683,7 @@ def cached_rows(
         with path.open("r+b") as file:
             file.seek(done * sample.nbytes)
             for start in progress("Caching images", range(done, len(files), 8)):
-                images = torch.stack([load_image(f, size) for f in files[start : start + 8]])
+                images = torch.stack([load_image(f, size, crop) for f in files[start : start + 8]])
                 file.write(encode(images).tobytes())
     shape = (len(files), *sample.shape[1:])
     return DiskRows(path, str(sample.dtype), shape, torch.arange(len(files)))
@@ -956,7 +971,10 @@ def check_settings(config: Any) -> None:
 def refuse_unused(recipe: dict[str, Any], given: dict[str, Any]) -> None:
     """A setting that would change nothing is a misunderstanding, and its results would mislead."""
     if recipe.get("dataset", "shapes") in COLLAGES:
-        unused, reason = ["backbone", "image_size"], "to folders of images and to waterbirds"
+        unused, reason = (
+            ["backbone", "image_size", "crop"],
+            "to folders of images and to waterbirds",
+        )
     else:
         unused, reason = ["correlation", "ceiling"], "to shapes and mnist-cifar"
     if recipe.get("backbone") and not any(given.get(name) for name in unused):

@@ -80,6 +80,7 @@ PRESETS: dict[str, Record] = {
     | dict(epochs=100, batch_size=80, lr=1e-3, decay=0.0, schedule="steps", lam=6.25, div_batch=80),
 }
 SHAPES = dict(epochs=8)
+WATERBIRDS = dict(backbone="facebook/dinov2-small", crop=True)
 FOLDER = dict(augment=False)  # a mirror image may belong to another class
 BACKBONE = dict(image_size=224, epochs=3, batch_size=64, lr=1e-4, lam=0.01, div_batch=8)
 
@@ -97,6 +98,7 @@ class Config:
     device: str = option("auto", "cpu, cuda or mps; auto takes the fastest there is")
     correlation: float = option(0.9, "how often a collage's easy cue agrees with the label")
     image_size: int = option(64, "the side that a folder's images are resized to", least=1)
+    crop: bool = option(False, "keep only the centre of a folder's images, undistorted")
     backbone: str = option("", "pretrained weights, of which only the last block trains")
     patch_size: int = option(8, "the side of a patch", least=1)
     stem: bool = option(True, "embed patches with convolutions, and centre the pixels")
@@ -129,7 +131,7 @@ def configure(**settings: Any) -> Config:
     folder = asked.dataset not in data.COLLAGES
     recipe: Record = {"out": data.default_out(asked.dataset, asked.preset, settings)}
     recipe |= SHAPES if asked.dataset == "shapes" else FOLDER if folder else {}
-    recipe |= {"backbone": "facebook/dinov2-small"} if asked.dataset == "waterbirds" else {}
+    recipe |= WATERBIRDS if asked.dataset == "waterbirds" else {}
     recipe |= BACKBONE if (recipe | settings).get("backbone") else {}
     recipe |= PRESETS[asked.preset]
     data.refuse_unused(recipe | settings, settings)

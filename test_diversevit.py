@@ -815,6 +815,16 @@ def test_a_phone_photo_is_upright(tmp_path):
     assert data.load_image(tmp_path / "photo.jpg", 2)[0].round().tolist() == [[1, 1], [0, 0]]
 
 
+def test_crop_keeps_the_centre_and_has_a_cache_of_its_own(folder):
+    framed = Image.new("RGB", (300, 160), "white")
+    framed.paste("black", (40, 0, 260, 160))
+    for file in folder.glob("val/*/*"):
+        framed.save(file)
+    assert read(folder).val.batch(slice(None)).max() > 0.5
+    cropped = read(folder, crop=True).val
+    assert cropped.batch(slice(None)).max() < 0.1 and cropped.sample(2).picture(0).max() < 0.1
+
+
 def test_bad_images_are_named_together_before_any_is_used(folder, monkeypatch):
     (folder / "train/dog/d.png").unlink()
     (folder / "val/dog/a b.JPG").write_bytes((folder / "val/dog/a b.JPG").read_bytes()[:-9])
@@ -925,7 +935,7 @@ def test_the_token_cache_resumes_and_is_never_taken_for_another(folder, monkeypa
     (path,) = (folder.parent / "cache").glob("*.float16")
     whole, loaded, load_image = path.read_bytes(), set(), data.load_image
     path.write_bytes(whole[: len(whole) // 2 + 7])  # as a kill leaves it, inside a row
-    monkeypatch.setattr(data, "load_image", lambda f, size: loaded.add(f) or load_image(f, size))
+    monkeypatch.setattr(data, "load_image", lambda f, *how: loaded.add(f) or load_image(f, *how))
     torch.testing.assert_close(read(folder, trunk=trunk).val.batch(slice(None)), tokens)
     assert len(loaded) == 18 and path.stat().st_size == len(whole)
 
