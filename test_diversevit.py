@@ -326,14 +326,18 @@ def choose():
     """From changes to a data set, to the heads that each way then keeps in a model that learns."""
     shapes = data.shapes(0.9, 0)
     for split in (shapes.train, shapes.val, shapes.test):
-        split.inputs[:, 0, 24:] = (split.labels * 60 + 60).byte()[:, None, None]  # an easy real cue
+        split.inputs[:, 0, 24:] = (split.labels * 255).byte()[:, None, None]  # an easy real cue
     shapes = replace(shapes, train=shapes.train.sample(400), test=shapes.test.sample(100))
-    config = dv.configure(**TINY | {"lam": 0, "epochs": 3, "lr": 1e-2})
+    config = dv.configure(**TINY | {"lam": 0, "lr": 1e-2, "bfloat16": False})
+
+    def silence_head_0(model, epoch):  # so that one choice is far worse than the others
+        model.last.v.weight.data[: config.head_dim] = 0
+        return {}
 
     def choose(**changes):
         dataset = replace(shapes, id_test=None)
         dataset = replace(dataset, **{k: f(getattr(dataset, k)) for k, f in changes.items()})
-        return dv.fit(config, dataset)[1]["rows"]
+        return dv.fit(config, dataset, watch=[silence_head_0])[1]["rows"]
 
     return choose
 

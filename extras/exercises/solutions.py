@@ -55,7 +55,7 @@ from diversevit import data
 # %% [markdown]
 # ## The data
 #
-# `shapes` is synthetic. The label is the faint figure below: a ring (0) or a cross (1). The bar
+# `shapes` is synthetic. The label is the bright figure below: a ring (0) or a cross (1). The bar
 # above is the shortcut: in 90% of the training images it lies over a ring and stands over a cross.
 # In the validation and test images it agrees only half the time, so these are **out of
 # distribution** (OOD).
@@ -449,7 +449,7 @@ if ready(globals(), tasks=7):
 #
 # Now the same with your shortcut. Does the model fall for it? If every head does, pruning has
 # nothing to save. That can happen with $L_\mathrm{Div}$ too, which competes with the cross-entropy:
-# try `figure_2(mine, lam=0.1)`, or a fainter mark.
+# try `figure_2(mine, lam=0.01)`, or a fainter mark.
 
 
 # %% training

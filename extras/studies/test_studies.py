@@ -1,0 +1,104 @@
+"""The studies measure what they say, and their stored runs are what the docs show."""
+
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import diversevit as dv
+from diversevit import data
+from extras.studies import __main__ as command
+from extras.studies import dfr, losses, probes, summary, sweep
+
+CPU = torch.device("cpu")
+TINY = {"dataset": "shapes", "dim": 8, "head_dim": 4, "depth": 1, "epochs": 1, "batch_size": 500}
+MEASURED = [name for name in command.STUDIES if name != "paper"]  # which needs a GPU
+
+
+@pytest.fixture
+def batch():
+    torch.manual_seed(0)
+    model = dv.ViT(dv.ViTConfig((8, 8), dim=8, depth=1, head_dim=4, classes=3)).double()
+    return model, torch.rand(5, 3, 8, 8).double(), torch.tensor([0, 1, 2, 0, 1])
+
+
+def test_the_warm_up_rises_to_eq_7(batch):
+    config, loss = dv.configure(lam=2.0), losses.variant("warm-up", 4, CPU)
+    total, l_erm = dv.objective(*batch, config)
+    shares = [((loss(*batch, config)[0] - l_erm) / (total - l_erm)).item() for _ in range(3)]
+    assert shares == pytest.approx([0.5, 1, 1])
+
+
+def test_the_probability_variant_points_along_the_probabilitys_gradient(batch):
+    model, images, _ = batch
+    tokens = model.trunk(images)
+    x = model.last.norm1(tokens)
+    logits = model.classifier(model.merge(model.last.attend(x)[0], tokens[:, 0]))
+    (whole,) = torch.autograd.grad(logits.softmax(dim=1).amax(dim=1).sum(), x)
+    shares = losses.probability_gradients(model, tokens).sum(dim=1)
+    assert F.cosine_similarity(shares.flatten(1), whole.flatten(1)).tolist() == pytest.approx(
+        [1] * 5
+    )
+
+
+def test_the_whole_variant_takes_one_cosine_for_each_pair(batch):
+    grads = dv.head_gradients(*batch[:2])[1].flatten(2)
+    pairs = F.cosine_similarity(grads[:, :, None], grads[:, None], dim=-1).square()
+    total, l_erm = losses.variant("whole", 1, CPU)(*batch, dv.configure(lam=1.0))
+    torch.testing.assert_close(total - l_erm, pairs.sum(dim=(1, 2)).mean() - 4)
+
+
+def test_mixing_is_zero_for_heads_that_read_one_cue():
+    def heads(*pairs):
+        return [{"val_robust": robust, "val_spurious": spurious} for robust, spurious in pairs]
+
+    assert probes.mixing(heads((90, 50), (50, 100), (50, 0))) == 0
+    assert probes.mixing(heads((70, 80), (50, 50))) == 10
+
+
+def test_dfr_weighs_groups_equally_and_so_drops_the_shortcut():
+    torch.manual_seed(0)
+    labels = torch.arange(2000) % 2
+    cues = torch.where(torch.arange(2000) < 200, 1 - labels, labels)
+    inputs = torch.stack([2 * labels + torch.randn(2000), 2.0 * cues], dim=1)
+    real, shortcut = dfr.regression(data.Split(inputs, labels, cues), 2, 1e-4).weight[1]
+    assert abs(shortcut) < 0.2 * real
+
+
+def test_a_sweep_trains_only_what_is_missing_and_tuning_keeps_no_test_figure(tmp_path):
+    path, grid = tmp_path / "runs.json", [TINY | {"lam": 0}, TINY | {"lam": 1, "loss": "whole"}]
+    sweep.write(path, [{"settings": grid[0], "seed": 100, "figures": {"all.val": -1}}])
+    sweep.complete(path, grid, range(100, 101), {"device": "cpu"}, jobs=1)
+    kept, trained = sweep.read(path)
+    assert kept["figures"] == {"all.val": -1} and trained["settings"] == grid[1]
+    assert not [name for name in trained["figures"] if name.endswith((".ood", ".id"))]
+    assert summary.gains([kept, trained], grid[1], "all.val") == [trained["figures"]["all.val"] + 1]
+
+
+@pytest.mark.parametrize(
+    ("probe", "figure"),
+    [("epochs", "head_best_epoch.ood"), ("groups", "dfr.worst_group"), ("labels", "random.16")],
+)
+def test_each_probe_adds_its_figures(probe, figure, monkeypatch):
+    monkeypatch.setattr(probes, "DRAWS", 1)
+    figures = sweep.measure(TINY | {"probe": probe}, 0, {"device": "cpu"})["figures"]
+    assert 0 <= figures[figure] <= 100
+
+
+@pytest.mark.parametrize("name", MEASURED)
+def test_each_study_is_redrawn_without_training(name, tmp_path, monkeypatch, capsys):
+    shutil.copytree(command.DOCS / "results", tmp_path / "results")
+    monkeypatch.setattr(sweep, "multiprocessing", None)
+    command.main([name, "--out", str(tmp_path)])
+    assert "Div - ERM" in capsys.readouterr().out
+    assert (tmp_path / f"figures/{name}.png").exists() == bool(command.STUDIES[name].draw)
+
+
+@pytest.mark.parametrize(
+    ("run", "page"),
+    [("mnist-cifar", "../README.md"), ("waterbirds", "waterbirds.md"), ("shapes", "results.md")],
+)
+def test_the_tables_in_the_docs_are_those_of_the_stored_results(run, page):
+    printed = dv.table(data.read_results(command.DOCS / "results" / run)).split("\n\n")
+    assert "\n\n".join(printed[:3]) in (command.DOCS / page).read_text(encoding="utf-8")
