@@ -114,7 +114,7 @@ class Config:
     augment: bool = option(True, "mirror training images, and shift them up to 2 pixels")
     lam: float = option(0.1, "lambda, the weight of L_Div in Eq. 7", least=0)
     div_batch: int = option(10, "how many images of each batch estimate L_Div", least=1)
-    bfloat16: bool = option(True, "train the trunk in 16 bits if the processor has them")
+    bfloat16: bool = option(True, "train the trunk in 16 bits on a CPU that has them")
     labels: int = option(16, "how many validation labels `few` may ask for", least=1)
     select_by: str = option("mean", "what Sel and subset maximise", among=["mean", "worst-group"])
     keep: str = option("", "heads such as 0,2 to score on the saved models, without training")
@@ -316,13 +316,9 @@ def objective(model: ViT, images: Tensor, labels: Tensor, config: Config) -> tup
 
 
 def precision(config: Config, device: torch.device) -> AbstractContextManager[Any]:
-    """Compute in bfloat16 where the processor has instructions for it; elsewhere it is slower."""
-    if device.type == "cuda":
-        has_it = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        has_it = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
-    use_it = has_it and config.bfloat16
-    return torch.autocast(device.type, torch.bfloat16) if use_it else nullcontext()
+    """Compute in bfloat16 on a CPU that has instructions for it; on others it is slower."""
+    has_it = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return torch.autocast("cpu", torch.bfloat16) if has_it and config.bfloat16 else nullcontext()
 
 
 def learning_rate(config: Config, done: float) -> float:
@@ -345,26 +341,15 @@ def train(
     `resume` is a file that is written after each epoch, and gone on from if it exists.
     """
     device = model.device
-    split, labels, gpu = split.to(device), split.labels.to(device), device.type == "cuda"
-    rate = torch.tensor(config.lr, device=device if gpu else "cpu")
-    optimizer = torch.optim.AdamW(
-        model.parameters(), rate, weight_decay=config.decay, fused=True, capturable=gpu
-    )
+    split, labels = split.to(device), split.labels.to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=config.decay, fused=True)
     history: list[Record] = []
     if resume and resume.exists():
         saved = data.read_checkpoint(resume)
         model.load_state_dict(saved["weights"])
         optimizer.load_state_dict({**optimizer.state_dict(), "state": saved["optimizer"]})
-        history, optimizer.param_groups[0]["lr"] = saved["history"], rate
+        history = saved["history"]
 
-    def step(images: Tensor, labels: Tensor) -> Tensor:
-        optimizer.zero_grad()
-        total, l_erm = loss(model, images, labels, config)
-        total.backward()
-        optimizer.step()
-        return torch.stack([total, l_erm]).detach()
-
-    run_step = replayed(step) if gpu else step
     B = min(config.batch_size, len(split))
     steps = len(split) // B  # whole batches; the rest wait for the next shuffle
     label = f"Seed {config.seed}, {'Div' if config.lam else 'ERM'}"
@@ -377,8 +362,12 @@ def train(
             order = torch.randperm(len(split), generator=generator).to(device)
         batch = order[i * B : (i + 1) * B]
         images = split.batch(batch, augment=generator if config.augment else None).to(device)
-        rate.fill_(learning_rate(config, t / (config.epochs * steps)))
-        sums += run_step(images, labels[batch])
+        optimizer.param_groups[0]["lr"] = learning_rate(config, t / (config.epochs * steps))
+        optimizer.zero_grad()
+        total, l_erm = loss(model, images, labels[batch], config)
+        total.backward()
+        optimizer.step()
+        sums += torch.stack([total, l_erm]).detach()
         # Reading a number makes the processor wait for a GPU, so look only now and then.
         if (i % 10 == 0 or i == steps - 1) and not sums.isfinite().all():
             raise FloatingPointError(f"{label}: the loss turned NaN. Try a lower --lr or --lam")
@@ -394,30 +383,6 @@ def train(
                 data.write_checkpoint(resume, weights=weights, optimizer=state, history=history)
     model.eval()
     return history
-
-
-def replayed(step: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
-    """Record a step as a CUDA graph. Launching its small kernels one by one takes far longer."""
-    graph, stream, calls = torch.cuda.CUDAGraph(), torch.cuda.Stream(), itertools.count()
-    slots: list[Tensor] = []  # the fixed addresses that the graph reads and writes
-
-    def run(images: Tensor, labels: Tensor) -> Tensor:
-        if next(calls) < 3:  # CUDA's libraries must warm up first, on a stream of their own
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                losses = step(images, labels)
-            torch.cuda.synchronize()
-            return losses
-        if not slots:
-            slots.extend([images.clone(), labels.clone()])
-            with torch.cuda.graph(graph, stream=stream):
-                slots.append(step(*slots))
-        slots[0].copy_(images)
-        slots[1].copy_(labels)
-        graph.replay()
-        return slots[2]
-
-    return run
 
 
 # 5. Selection -------------------------------------------------------------------------------------

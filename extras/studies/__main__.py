@@ -1,6 +1,6 @@
 """Train the runs that a study's file lacks, print its table, and draw its figure.
 
-The project's own files are complete, so without --out nothing is trained.
+The project's own runs are in docs/results. Give --out to train them all anew.
 """
 
 import argparse
@@ -25,7 +25,7 @@ class Study(NamedTuple):
 
 STUDIES = {
     "search": Study("search", grids.SEARCH, range(100, 102), figures.search),
-    "confirm": Study("confirm", grids.CONFIRM, range(10, 18)),
+    "tuning": Study("search", grids.TUNING, range(100, 101)),
     "lambda": Study("short", grids.LAMBDA, range(3), figures.lam),
     "place": Study("short", grids.LAMBDA, range(3), figures.place),
     "heads": Study("short", grids.HEADS, range(3), figures.heads),

@@ -2,7 +2,7 @@
 
 from diversevit import BACKBONE, Config, Record
 
-SHORT: Record = {"epochs": 6}  # so that a run takes 20 s on one thread
+SHORT: Record = {"epochs": 6}  # so that many runs are affordable
 PLAIN_ADAM: Record = {"decay": 0.0, "schedule": "steps", "lr": 1e-3}
 
 
@@ -24,6 +24,7 @@ RECIPES: dict[str, Record] = {
     "rate 3e-4": SHORT | {"lr": 3e-4},
     "plain Adam": SHORT | PLAIN_ADAM,
 }
+TUNING = paired([{}], 0.1, 1, 10)
 LOSSES = ("warm-up", "probability", "whole")
 SEARCH = paired(list(RECIPES.values()), 0.1, 1, 10)
 SEARCH += [SHORT | {"lam": lam} for lam in (0.01, 100)]
@@ -33,9 +34,7 @@ SEARCH += [
     for loss in LOSSES
 ]
 
-CONFIRM = paired([SHORT], 1)
-
-LAM = Config.lam  # what the search chose for `quick`
+LAM = Config.lam  # that of `quick`
 LAMBDA = paired([SHORT], 0.01, 0.1, 1, 10, 100)
 HEADS = paired([SHORT | {"heads": 2}, SHORT, SHORT | {"heads": 8}, SHORT | {"heads": 16}], LAM)
 STRENGTHS = [{"correlation": 0.5}, {"correlation": 0.75}, {}, {"correlation": 0.98}]
@@ -47,5 +46,5 @@ PAPER = paired(RATES, 6.25)
 PAPER_SMALL = paired([rate | {"patch_size": 8, "depth": 3, "epochs": 30} for rate in RATES], 6.25)
 
 BIRDS: Record = {"dataset": "waterbirds"}
-WATERBIRDS_TUNING = paired([BIRDS | {"lr": lr} for lr in (1e-4, 3e-4)], 0.01, 0.1, 1)
+WATERBIRDS_TUNING = paired([BIRDS | {"lr": 1e-4}], 0.01, 0.1, 1)
 WATERBIRDS = paired([BIRDS | {"probe": "groups"}], BACKBONE["lam"])

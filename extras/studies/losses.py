@@ -1,5 +1,6 @@
 """Variants of Eq. 7, each a `loss` for `diversevit.train`."""
 
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -24,8 +25,8 @@ def probability_gradients(model: ViT, tokens: Tensor) -> Tensor:
     return torch.stack([torch.autograd.grad(h, x, at, create_graph=True)[0] for h, at in pairs], 1)
 
 
-def variant(name: str, steps: int, device: torch.device) -> Loss:
-    """ "eq6" is the paper's loss, and each of the others changes one thing.
+def variant(name: str, steps: int) -> Loss:
+    """The paper's loss is "eq6", and each of the others changes one thing.
 
     warm-up      λ rises from 0 over the first half of the `steps`
     probability  the score that is differentiated
@@ -35,10 +36,10 @@ def variant(name: str, steps: int, device: torch.device) -> Loss:
         return diversevit.objective
     if name not in ("warm-up", "probability", "whole"):
         raise ValueError(f"There is no loss named {name!r}")
-    done = torch.zeros((), device=device)  # a tensor, so that a CUDA graph counts too
+    calls = itertools.count(1)
 
     def loss(model: ViT, images: Tensor, labels: Tensor, config: Config) -> tuple[Tensor, Tensor]:
-        with diversevit.precision(config, device):
+        with diversevit.precision(config, images.device):
             tokens = model.trunk(images)
         l_erm = F.cross_entropy(model(tokens), labels)
         if name == "probability":
@@ -49,7 +50,7 @@ def variant(name: str, steps: int, device: torch.device) -> Loss:
             grads.flatten(2)[:, :, None] if name == "whole" else grads
         )
         if name == "warm-up":
-            l_div = l_div * (2 * done.add_(1) / steps).clamp(max=1)
+            l_div = l_div * min(2 * next(calls) / steps, 1)
         return l_erm + config.lam * l_div, l_erm
 
     return loss

@@ -26,7 +26,7 @@ def measure(settings: Record, seed: int, machine: Record) -> Record:
     dataset = data.load_for(config, trunk)
     steps = config.epochs * (len(dataset.train) // config.batch_size)
     watch = [lambda model, _: probes.epoch_scores(model, dataset)] if probe == "epochs" else []
-    options = {"loss": losses.variant(loss, steps, device), "watch": watch}
+    options = {"loss": losses.variant(loss, steps), "watch": watch}
     model, run = diversevit.fit(config, dataset, **options)
 
     rows = run["rows"]

@@ -11,9 +11,8 @@ from diversevit import data
 from extras.studies import __main__ as command
 from extras.studies import dfr, losses, probes, summary, sweep
 
-CPU = torch.device("cpu")
 TINY = {"dataset": "shapes", "dim": 8, "head_dim": 4, "depth": 1, "epochs": 1, "batch_size": 500}
-MEASURED = [name for name in command.STUDIES if name != "paper"]  # which needs a GPU
+MEASURED = ["tuning", "lambda", "place", "labels", "waterbirds-tuning", "waterbirds"]
 
 
 @pytest.fixture
@@ -24,7 +23,7 @@ def batch():
 
 
 def test_the_warm_up_rises_to_eq_7(batch):
-    config, loss = dv.configure(lam=2.0), losses.variant("warm-up", 4, CPU)
+    config, loss = dv.configure(lam=2.0), losses.variant("warm-up", 4)
     total, l_erm = dv.objective(*batch, config)
     shares = [((loss(*batch, config)[0] - l_erm) / (total - l_erm)).item() for _ in range(3)]
     assert shares == pytest.approx([0.5, 1, 1])
@@ -45,7 +44,7 @@ def test_the_probability_variant_points_along_the_probabilitys_gradient(batch):
 def test_the_whole_variant_takes_one_cosine_for_each_pair(batch):
     grads = dv.head_gradients(*batch[:2])[1].flatten(2)
     pairs = F.cosine_similarity(grads[:, :, None], grads[:, None], dim=-1).square()
-    total, l_erm = losses.variant("whole", 1, CPU)(*batch, dv.configure(lam=1.0))
+    total, l_erm = losses.variant("whole", 1)(*batch, dv.configure(lam=1.0))
     torch.testing.assert_close(total - l_erm, pairs.sum(dim=(1, 2)).mean() - 4)
 
 
@@ -93,6 +92,21 @@ def test_each_study_is_redrawn_without_training(name, tmp_path, monkeypatch, cap
     command.main([name, "--out", str(tmp_path)])
     assert "Div - ERM" in capsys.readouterr().out
     assert (tmp_path / f"figures/{name}.png").exists() == bool(command.STUDIES[name].draw)
+
+
+@pytest.mark.parametrize("name", ["search", "heads", "correlation"])
+def test_the_other_figures_show_a_planted_gain(name):
+    study = command.STUDIES[name]
+    figures = [f"{way}.{on}" for way in [*summary.WAYS, "blind"] for on in ("val", "ood")]
+    runs = [
+        {"settings": s, "seed": 0, "figures": dict.fromkeys(figures, 63 if s["lam"] else 60)}
+        for s in study.grid
+    ]
+    erm, div, *_ = study.draw(runs, study.grid).axes
+    if name == "search":
+        assert {text.get_text() for text in div.texts} == {"+3.0"}
+    else:
+        assert [set(axis.lines[0].get_ydata()) for axis in (erm, div)] == [{60}, {63}]
 
 
 @pytest.mark.parametrize(
