@@ -26,6 +26,7 @@ class Study(NamedTuple):
 STUDIES = {
     "search": Study("search", grids.SEARCH, range(100, 102), figures.search),
     "tuning": Study("search", grids.TUNING, range(100, 101)),
+    "linear": Study("linear", grids.LINEAR, range(3)),
     "lambda": Study("short", grids.LAMBDA, range(3), figures.lam),
     "place": Study("short", grids.LAMBDA, range(3), figures.place),
     "heads": Study("short", grids.HEADS, range(3), figures.heads),

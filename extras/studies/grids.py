@@ -39,6 +39,7 @@ LAMBDA = paired([SHORT], 0.01, 0.1, 1, 10, 100)
 HEADS = paired([SHORT | {"heads": 2}, SHORT, SHORT | {"heads": 8}, SHORT | {"heads": 16}], LAM)
 STRENGTHS = [{"correlation": 0.5}, {"correlation": 0.75}, {}, {"correlation": 0.98}]
 CORRELATION = paired([SHORT | strength for strength in [*STRENGTHS, {"correlation": 1.0}]], LAM)
+LINEAR: list[Record] = [{"stem": False, "lam": 0}]
 LABELS = paired([{"probe": "labels"}], LAM)
 
 RATES: list[Record] = [{"preset": "paper", "probe": "epochs", "lr": lr} for lr in (1e-4, 1e-3)]
