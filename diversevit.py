@@ -524,7 +524,8 @@ def run(config: Config) -> Record:
             record = data.find_run(results, seed, method)
             if record and not config.keep:
                 continue
-            images = data.load_for(setting) if config.dataset in data.COLLAGES else dataset
+            anew = config.dataset in data.COLLAGES and (seed != config.seed or method == "ceiling")
+            images = data.load_for(setting) if anew else dataset
             if record:
                 choice = {"chosen": data.chosen_heads(config.keep)}
                 record["rows"] |= evaluate(load_model(path).to(device), images, choice)["rows"]
