@@ -31,6 +31,7 @@ def objective(model: ViT, images: Tensor, labels: Tensor, config: Config) -> tup
     patches = trunk.embed((images - trunk.mean) / trunk.std).flatten(2).mT
     tokens = torch.cat([trunk.cls.expand(len(images), 1, -1), patches], dim=1) + trunk.position
     for block in trunk.blocks:
+        assert isinstance(block, Block)
         heads = all_heads(block, block.norm1(tokens))
         tokens = tokens + block.out(heads.transpose(1, 2).flatten(2))
         tokens = tokens + block.mlp(block.norm2(tokens))
