@@ -45,7 +45,7 @@ def lam(runs: Runs, grid: Runs) -> Figure:
         curve(left, [values(runs, s, f"{way}.ood") for s in grid], label=name, color=COLOURS[way])
     curve(right, [values(runs, s, "mixing") for s in grid])
     left.set_ylabel("OOD accuracy, %")
-    left.legend()
+    left.legend(loc="center left")
     right.set_ylabel("mixing, points (0: one cue a head)")
     for axis in (left, right):
         ticks(axis, "λ (0 is ERM)", [s["lam"] for s in grid])
@@ -57,6 +57,7 @@ def place(runs: Runs, grid: Runs) -> Figure:
     for name, label in (("l_div", "as it is"), ("shuffled", "each head's tokens shuffled")):
         means = [statistics.fmean(values(runs, s, name).values()) for s in grid]
         left.semilogy(means, "o-", label=label)
+    left.yaxis.set_major_formatter("{x:g}")  # the default is TeX, which `write_figure` leaves raw
     left.set_ylabel("L_Div on validation images")
     left.legend()
     curve(right, [values(runs, s, "place") for s in grid])

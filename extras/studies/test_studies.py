@@ -12,7 +12,7 @@ from extras.studies import __main__ as command
 from extras.studies import dfr, losses, probes, summary, sweep
 
 TINY = {"dataset": "shapes", "dim": 8, "head_dim": 4, "depth": 1, "epochs": 1, "batch_size": 500}
-MEASURED = ["tuning", "linear", "labels", "waterbirds-tuning", "waterbirds"]
+MEASURED = ["tuning", "linear", "lambda", "place", "labels", "waterbirds-tuning", "waterbirds"]
 
 
 @pytest.fixture
