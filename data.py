@@ -110,8 +110,10 @@ class Split:
     def picture(self, i: int) -> np.ndarray:
         """Image i for `imshow`."""
         if self.files:
-            return load_image(self.files[i], 224, self.crop).permute(1, 2, 0).numpy()
-        return self.batch(slice(i, i + 1))[0].permute(1, 2, 0).cpu().numpy()
+            image = load_image(self.files[i], 224, self.crop)
+        else:
+            image = self.batch(slice(i, i + 1))[0]
+        return image.permute(1, 2, 0).cpu().numpy()
 
     def groups(self) -> dict[tuple[int, int], Tensor]:
         """The indices of each (class, attribute) that occurs. An unknown attribute counts as 0."""
