@@ -19,6 +19,7 @@ import io
 import json
 import math
 import os
+import re
 import shutil
 import socket
 import statistics
@@ -858,8 +859,26 @@ def write_figure(path: Path, figure: Figure) -> None:
         figure.savefig(file, format="png", dpi=100)
 
 
+# Hugging Face's names for the weights, and ours.
+RENAMES = {
+    "embeddings.cls_token": "trunk.cls",
+    "embeddings.position_embeddings": "trunk.position",
+    "embeddings.patch_embeddings.projection": "trunk.embed.0",
+    "encoder.layer": "trunk.blocks",
+    "attention.attention.query": "q",
+    "attention.attention.key": "k",
+    "attention.attention.value": "v",
+    "attention.output.dense": "out",
+    "intermediate.dense|mlp.fc1": "mlp.0",
+    "output.dense|mlp.fc2": "mlp.2",
+    "layernorm_before": "norm1",
+    "layernorm_after": "norm2",
+    "layernorm": "norm",
+}
+
+
 def read_pretrained(name: str, size: tuple[int, int]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The `ViTConfig` fields and the stored weights of a Hugging Face ViT or DINOv2."""
+    """The `ViTConfig` fields of a Hugging Face ViT or DINOv2, and its weights by our names."""
     try:
         from huggingface_hub import snapshot_download
         from safetensors.torch import load_file
@@ -904,7 +923,13 @@ def read_pretrained(name: str, size: tuple[int, int]) -> tuple[dict[str, Any], d
     shape |= {"mean": tuple(pixels["image_mean"]), "std": tuple(pixels["image_std"])}
     with reading(folder / names[2]):
         weights = adapted(load_file(folder / names[2]), size, shape["patch_size"])
-    return shape | {"image_size": size}, weights
+    return shape | {"image_size": size}, {renamed(key): weights[key] for key in weights}
+
+
+def renamed(key: str) -> str:
+    for theirs, ours in RENAMES.items():
+        key = re.sub(theirs, ours, key)
+    return key
 
 
 def adapted(stored: dict[str, Tensor], size: tuple[int, int], patch: int) -> dict[str, Tensor]:

@@ -20,7 +20,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -141,6 +140,13 @@ def configure(**settings: Any) -> Config:
 # 2. Model -----------------------------------------------------------------------------------------
 
 
+def attention_heads(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Eq. 1: h_i = softmax(Q_i K_iᵀ / √d) V_i, for all heads at once, each (B, H, N, d)."""
+    if q.is_cpu and q.dtype == torch.bfloat16:  # here the fused kernel is the slower one
+        return (q / math.sqrt(q.shape[-1]) @ k.mT).softmax(dim=-1) @ v
+    return F.scaled_dot_product_attention(q, k, v)  # the line above, fused
+
+
 class Block(nn.Module):
     """A pre-norm transformer block."""
 
@@ -154,16 +160,29 @@ class Block(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(D, hidden), nn.GELU(), nn.Linear(hidden, D))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Eq. 1: h_i = softmax(Q_i K_iᵀ / √d) V_i.  Eq. 2: output = concat(h_1 … h_H) W_o."""
+        """Eq. 2: output = concat(h_1 … h_H) W_o. Then the MLP."""
         x = self.norm1(tokens)  # (B, N, D)
-        maps = (self.q, self.k, self.v)
-        q, k, v = (w(x).unflatten(2, (self.H, self.d)).transpose(1, 2) for w in maps)
-        if q.is_cpu and q.dtype == torch.bfloat16:  # here the fused kernel is the slower one
-            heads = (q / math.sqrt(self.d) @ k.mT).softmax(dim=-1) @ v  # (B, H, N, d)
+        if self.d == x.shape[2] and self.q.bias is None:
+            tokens = tokens + self.folded(x)
         else:
-            heads = F.scaled_dot_product_attention(q, k, v)  # the line above, fused
-        tokens = tokens + self.out(heads.transpose(1, 2).flatten(2))
+            maps = (self.q, self.k, self.v)
+            q, k, v = (w(x).unflatten(2, (self.H, self.d)).transpose(1, 2) for w in maps)
+            tokens = tokens + self.out(attention_heads(q, k, v).transpose(1, 2).flatten(2))
         return tokens + self.mlp(self.norm2(tokens))
+
+    def folded(self, x: Tensor) -> Tensor:
+        """The same output with two linear maps for four, which pays at the paper's d = D.
+
+        Q_i K_iᵀ = (x W_q W_kᵀ) xᵀ and (a V_i) W_o = (a x)(W_v W_o), so multiply the weights first.
+        Then x itself is every head's keys and values, and the heads are just more queries.
+        """
+        B, N, D = x.shape
+        w_q, w_k, w_v = (w.weight.view(self.H, D, D) for w in (self.q, self.k, self.v))
+        w_qk = (w_k.mT @ w_q).flatten(0, 1)
+        w_vo = torch.einsum("OHd,HdD->OHD", self.out.weight.view(D, self.H, D), w_v).flatten(1)
+        queries = F.linear(x, w_qk).view(B, 1, N * self.H, D)
+        heads = attention_heads(queries, x[:, None], x[:, None])
+        return F.linear(heads.reshape(B, N, self.H * D), w_vo, self.out.bias)
 
     def attend(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
         """Eq. 1 for the class token alone: H outputs (B, d), and the attention (B, H, N).
@@ -257,7 +276,15 @@ class ViT(nn.Module):
     @staticmethod
     def from_pretrained(name_or_folder: str | Path, **changes: Any) -> ViT:
         """A Hugging Face ViT or DINOv2 with a new classifier. `changes` are ViTConfig fields."""
-        return pretrained_vit(str(name_or_folder), changes)
+        size = changes.get("image_size", (224, 224))
+        shape, weights = data.read_pretrained(str(name_or_folder), size)
+        model = ViT(ViTConfig(**shape | {"residual": True} | changes))
+        last = f"trunk.blocks.{model.config.depth - 1}."
+        with torch.no_grad(), data.reading(Path(name_or_folder)):
+            for key, parameter in model.named_parameters():
+                if not key.startswith("classifier"):
+                    parameter.copy_(weights[key.replace("last.", last)])
+        return model.eval()
 
 
 # 3. L_Div -----------------------------------------------------------------------------------------
@@ -287,7 +314,7 @@ def head_gradients(model: ViT, images: Tensor) -> tuple[Tensor, Tensor]:
 
 def cosines(grads: Tensor) -> Tensor:
     """Eq. 5: c_nij, the cosine between ∇x_i and ∇x_j at token n, (B, N, H, H)."""
-    by_token = grads.transpose(1, 2).contiguous()  # (B, N, H, D)
+    by_token = grads.transpose(1, 2)  # (B, N, H, D)
     dots = by_token @ by_token.mT
     lengths = dots.diagonal(dim1=2, dim2=3).clamp(min=1e-24).sqrt()  # no less than 1e-12
     return dots / lengths[..., :, None] / lengths[..., None, :]
@@ -567,40 +594,6 @@ def backbone(config: Config, classes: int = 2) -> ViT:
     for weights in model.classifier.parameters():
         nn.init.zeros_(weights)  # or the pretrained heads would bend to suit a random classifier
     return model
-
-
-# Hugging Face's names for the weights, and ours.
-RENAMES = {
-    "embeddings.cls_token": "trunk.cls",
-    "embeddings.position_embeddings": "trunk.position",
-    "embeddings.patch_embeddings.projection": "trunk.embed.0",
-    "encoder.layer": "trunk.blocks",
-    "attention.attention.query": "q",
-    "attention.attention.key": "k",
-    "attention.attention.value": "v",
-    "attention.output.dense": "out",
-    "intermediate.dense|mlp.fc1": "mlp.0",
-    "output.dense|mlp.fc2": "mlp.2",
-    "layernorm_before": "norm1",
-    "layernorm_after": "norm2",
-    "layernorm": "norm",
-}
-
-
-def pretrained_vit(name: str, changes: Record) -> ViT:
-    shape, stored = data.read_pretrained(name, changes.get("image_size", (224, 224)))
-    shape |= {"residual": True} | changes
-    model = ViT(ViTConfig(**shape))
-    weights = {}
-    for key, tensor in stored.items():
-        for theirs, ours in RENAMES.items():
-            key = re.sub(theirs, ours, key)
-        weights[key.replace(f"trunk.blocks.{shape['depth'] - 1}.", "last.")] = tensor
-    with torch.no_grad(), data.reading(Path(name)):
-        for key, parameter in model.named_parameters():
-            if not key.startswith("classifier"):
-                parameter.copy_(weights[key])
-    return model.eval()
 
 
 # 7. Report and command ----------------------------------------------------------------------------

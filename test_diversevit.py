@@ -107,6 +107,7 @@ def weight_gradients(model, loss):
 
 
 VARIANTS = [{}, {"qkv_bias": True, "residual": True}, {"depth": 1, "channels": 1, "heads": 2}]
+VARIANTS += [{"head_dim": 6}, {"head_dim": 6, "qkv_bias": True}]  # d = D: folded, unless biased
 
 
 @pytest.mark.parametrize("changes", VARIANTS)
@@ -201,8 +202,9 @@ def test_keeping_all_heads_changes_nothing():
             model(images, keep=keep)
 
 
-def test_unfused_attention_in_bfloat16_is_the_fused_one():
-    model, images, _ = small()
+@pytest.mark.parametrize("head_dim", [5, 6])
+def test_unfused_attention_in_bfloat16_is_the_fused_one(head_dim):
+    model, images, _ = small(head_dim=head_dim)
     with torch.autocast("cpu", torch.bfloat16):
         rough = model.float().trunk(images.float())
     torch.testing.assert_close(rough, model.trunk(images.float()), atol=0.15, rtol=0.05)

@@ -13,6 +13,7 @@ def paired(recipes: list[Record], *lams: float) -> list[Record]:
 RECIPES: dict[str, Record] = {
     "quick, 16 epochs": {},
     "short, 6 epochs": SHORT,
+    "brief, 3 epochs": {"epochs": 3},
     "correlation 0.98": SHORT | {"correlation": 0.98},
     "correlation 1": SHORT | {"correlation": 1.0},
     "linear patches": SHORT | {"stem": False},
@@ -44,7 +45,7 @@ LABELS = paired([{"probe": "labels"}], LAM)
 
 RATES: list[Record] = [{"preset": "paper", "probe": "epochs", "lr": lr} for lr in (1e-4, 1e-3)]
 PAPER = paired(RATES, 6.25)
-PAPER_SMALL = paired([rate | {"patch_size": 8, "depth": 3, "epochs": 30} for rate in RATES], 6.25)
+PAPER_SMALL = paired([rate | {"patch_size": 8, "depth": 3, "epochs": 20} for rate in RATES], 6.25)
 
 BIRDS: Record = {"dataset": "waterbirds"}
 WATERBIRDS_TUNING = paired([BIRDS | {"lr": 1e-4}], 0.01, 0.1, 1)
