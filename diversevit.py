@@ -278,7 +278,8 @@ class ViT(nn.Module):
         """A Hugging Face ViT or DINOv2 with a new classifier. `changes` are ViTConfig fields."""
         size = changes.get("image_size", (224, 224))
         shape, weights = data.read_pretrained(str(name_or_folder), size)
-        model = ViT(ViTConfig(**shape | {"residual": True} | changes))
+        shape["residual"] = True
+        model = ViT(ViTConfig(**shape | changes))
         last = f"trunk.blocks.{model.config.depth - 1}."
         with torch.no_grad(), data.reading(Path(name_or_folder)):
             for key, parameter in model.named_parameters():
