@@ -3,6 +3,7 @@
 from diversevit import BACKBONE, Config, Record
 
 SHORT: Record = {"epochs": 6}  # so that many runs are affordable
+BRIEF: Record = {"epochs": 3}
 PLAIN_ADAM: Record = {"decay": 0.0, "schedule": "steps", "lr": 1e-3}
 
 
@@ -13,7 +14,9 @@ def paired(recipes: list[Record], *lams: float) -> list[Record]:
 RECIPES: dict[str, Record] = {
     "quick, 16 epochs": {},
     "short, 6 epochs": SHORT,
-    "brief, 3 epochs": {"epochs": 3},
+    "brief, 3 epochs": BRIEF,
+    "brief, rate 4e-3": BRIEF | {"lr": 4e-3},
+    "brief, rate 8e-3": BRIEF | {"lr": 8e-3},
     "correlation 0.98": SHORT | {"correlation": 0.98},
     "correlation 1": SHORT | {"correlation": 1.0},
     "linear patches": SHORT | {"stem": False},
