@@ -24,7 +24,8 @@ class Study(NamedTuple):
 
 
 STUDIES = {
-    "search": Study("search", grids.SEARCH, range(100, 102), figures.search),
+    "search": Study("search", grids.SEARCH, range(100, 101), figures.search),
+    "confirm": Study("confirm", grids.CONFIRM, range(10), figures.confirm),
     "tuning": Study("search", grids.TUNING, range(100, 101)),
     "linear": Study("linear", grids.LINEAR, range(3)),
     "lambda": Study("short", grids.LAMBDA, range(3), figures.lam),

@@ -126,6 +126,23 @@ def search(runs: Runs, grid: Runs) -> Figure:
     return figure
 
 
+def confirm(runs: Runs, grid: Runs) -> Figure:
+    title = "Three epochs of MNIST-CIFAR: a dot is a seed, and a line their mean"
+    figure, axes = canvas(3, title, sharey=True)
+    rates = [settings.get("lr", diversevit.Config.lr) for settings in grid]
+    names = [f"{'Div' if s['lam'] else 'ERM'}\n{lr}" for s, lr in zip(grid, rates, strict=True)]
+    for axis, (way, name) in zip(axes, WAYS.items(), strict=True):
+        for i, settings in enumerate(grid):
+            seeds = list(values(runs, settings, f"{way}.ood").values())
+            places = i + np.linspace(-0.2, 0.2, len(seeds))
+            axis.plot(places, seeds, ".", color="C2" if settings["lam"] else "C7")
+            axis.hlines(statistics.fmean(seeds), i - 0.35, i + 0.35, color="black")
+        ticks(axis, "method and learning rate", names)
+        axis.set_title(name)
+    axes[0].set_ylabel("OOD accuracy, %")
+    return figure
+
+
 def waterbirds(runs: Runs, grid: Runs) -> Figure:
     title = "Waterbirds: the real cue is the bird, the shortcut its background (validation split)"
     figure, axes = canvas(2, title, sharey=True)
