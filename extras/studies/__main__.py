@@ -34,6 +34,7 @@ STUDIES = {
     "correlation": Study("short", grids.CORRELATION, range(3), figures.correlation),
     "labels": Study("labels", grids.LABELS, range(10), figures.labels),
     "paper-small": Study("paper-small", grids.PAPER_SMALL, range(3)),
+    "low-rate": Study("confirm", grids.LOW_RATE, range(3, 7)),
     "paper": Study("paper", grids.PAPER, range(10)),
     "waterbirds-tuning": Study("waterbirds-tuning", grids.WATERBIRDS_TUNING, range(100, 101)),
     "waterbirds": Study("waterbirds", grids.WATERBIRDS, range(5), figures.waterbirds),

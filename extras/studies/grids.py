@@ -42,15 +42,17 @@ CONFIRM = paired([BRIEF, BRIEF | {"lr": 4e-3}], 1) + paired([BRIEF | {"lr": 8e-3
 
 LAM = Config.lam  # that of `quick`
 LAMBDA = paired([SHORT], 0.01, 0.1, 1, 10, 100)
-HEADS = paired([SHORT | {"heads": 2}, SHORT, SHORT | {"heads": 8}, SHORT | {"heads": 16}], LAM)
-STRENGTHS = [{"correlation": 0.5}, {"correlation": 0.75}, {}, {"correlation": 0.98}]
-CORRELATION = paired([SHORT | strength for strength in [*STRENGTHS, {"correlation": 1.0}]], LAM)
+HEADS = paired([SHORT | {"heads": 2}, SHORT, SHORT | {"heads": 8}], LAM)
+STRENGTHS = [{"correlation": 0.5}, {"correlation": 0.75}, {}, {"correlation": 1.0}]
+CORRELATION = paired([SHORT | strength for strength in STRENGTHS], LAM)
 LINEAR: list[Record] = [{"stem": False, "lam": 0}]
 LABELS = paired([{"probe": "labels"}], LAM)
 
 RATES: list[Record] = [{"preset": "paper", "probe": "epochs", "lr": lr} for lr in (1e-4, 1e-3)]
 PAPER = paired(RATES, 6.25)
-PAPER_SMALL = paired([rate | {"patch_size": 8, "depth": 3, "epochs": 20} for rate in RATES], 6.25)
+SMALL: Record = {"preset": "paper", "patch_size": 8, "depth": 3, "epochs": 20}
+PAPER_SMALL = paired([rate | SMALL for rate in RATES], 6.25)
+LOW_RATE = paired([SMALL | {"lr": 1e-4}], 6.25)  # where PAPER_SMALL showed a gain
 
 BIRDS: Record = {"dataset": "waterbirds"}
 WATERBIRDS_TUNING = paired([BIRDS | {"lr": 1e-4}], 0.01, 0.1, 1)
