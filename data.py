@@ -1007,10 +1007,8 @@ def refuse_unused(recipe: dict[str, Any], given: dict[str, Any]) -> None:
     if recipe.get("backbone") and not any(given.get(name) for name in unused):
         unused, reason = [*MODEL_SETTINGS, "augment"], "without a backbone"
         given = given | {"augment": recipe["augment"]}
-    if recipe.get("backbone") and given.get("preset") == "paper":
-        raise InputError(
-            "--preset paper trains from scratch; the paper has no recipe for a backbone"
-        )
+    if recipe.get("backbone") and (preset := given.get("preset", "quick")) != "quick":
+        raise InputError(f"--preset {preset} trains from scratch, and is no recipe for a backbone")
     for name in unused:
         if given.get(name):
             raise InputError(f"{flag(name)} applies only {reason}")

@@ -75,6 +75,7 @@ def option(default: Any, meaning: str, *, least: float | None = None, among: Any
 
 PRESETS: dict[str, Record] = {
     "quick": {},
+    "brief": dict(epochs=3, lr=4e-3, lam=1.0),  # on MNIST-CIFAR, here L_Div can be seen to help
     "paper": dict(patch_size=4, stem=False, depth=6, heads=4, head_dim=64, augment=False)
     | dict(epochs=100, batch_size=80, lr=1e-3, decay=0.0, schedule="steps", lam=6.25, div_batch=80),
 }

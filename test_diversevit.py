@@ -682,6 +682,7 @@ def test_help_gives_each_option_its_meaning_and_default(capsys):
         ({"backbone": "any"}, "--backbone applies only to folders"),
         ({"dataset": "waterbirds"}, "applies only without a backbone"),
         ({"dataset": "waterbirds", "preset": "paper"}, "no recipe for a backbone"),
+        ({"dataset": "waterbirds", "preset": "brief"}, "no recipe for a backbone"),
         ({"keep": "0"}, "holds no run: train first"),
         ({"lr": 1e9, "decay": 1e9}, "turned NaN"),
     ],

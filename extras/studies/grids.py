@@ -37,7 +37,7 @@ SEARCH += [
     for name in ("short, 6 epochs", "correlation 0.98")
     for loss in LOSSES
 ]
-# The search's three largest gains, with Sel or subset. They include the best brief ERM that it saw.
+# The search's best λ for each of the three recipes in which it saw the largest gains.
 CONFIRM = paired([BRIEF, BRIEF | {"lr": 4e-3}], 1) + paired([BRIEF | {"lr": 8e-3}], 10)
 
 LAM = Config.lam  # that of `quick`

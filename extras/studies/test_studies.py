@@ -1,6 +1,7 @@
 """The studies measure what they say, and their stored runs are what the docs show."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,10 +10,10 @@ import torch.nn.functional as F
 import diversevit as dv
 from diversevit import data
 from extras.studies import __main__ as command
-from extras.studies import dfr, losses, probes, summary, sweep
+from extras.studies import dfr, grids, losses, probes, summary, sweep
 
 TINY = {"dataset": "shapes", "dim": 8, "head_dim": 4, "depth": 1, "epochs": 1, "batch_size": 500}
-MEASURED = ["tuning", "linear", "lambda", "place", "labels", "waterbirds-tuning", "waterbirds"]
+MEASURED = [name for name in command.STUDIES if name != "paper"]  # which needs a GPU
 
 
 @pytest.fixture
@@ -94,8 +95,13 @@ def test_each_study_is_redrawn_without_training(name, tmp_path, monkeypatch, cap
     assert (tmp_path / f"figures/{name}.png").exists() == bool(command.STUDIES[name].draw)
 
 
+def test_the_brief_preset_is_a_setting_that_was_confirmed():
+    brief = replace(dv.configure(preset="brief", out="same"), preset="quick")
+    assert brief in [dv.configure(**settings, out="same") for settings in grids.CONFIRM]
+
+
 @pytest.mark.parametrize("name", ["search", "heads", "correlation"])
-def test_the_other_figures_show_a_planted_gain(name):
+def test_a_figure_shows_a_planted_gain(name):
     study = command.STUDIES[name]
     figures = [f"{way}.{on}" for way in [*summary.WAYS, "blind"] for on in ("val", "ood")]
     runs = [
