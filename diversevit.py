@@ -79,7 +79,7 @@ PRESETS: dict[str, Record] = {
     "paper": dict(patch_size=4, stem=False, depth=6, heads=4, head_dim=64, augment=False)
     | dict(epochs=100, batch_size=80, lr=1e-3, decay=0.0, schedule="steps", lam=6.25, div_batch=80),
 }
-SHAPES = dict(epochs=8)
+SHAPES = dict(epochs=5, batch_size=64)
 WATERBIRDS = dict(backbone="facebook/dinov2-small", crop=True)
 FOLDER = dict(augment=False)  # a mirror image may belong to another class
 BACKBONE = dict(image_size=224, epochs=3, batch_size=64, lr=1e-4, lam=0.01, div_batch=8)

@@ -392,7 +392,7 @@ check("add_shortcut", add_shortcut)
 # **Guess first:** will any head of the ERM model ignore the bar?
 
 # %%
-config = diversevit.configure()  # the project's recipe for `shapes`
+config = diversevit.configure(epochs=8, batch_size=100)  # the rest is the project's recipe
 
 
 def train(split: data.Split, lam: float, seed: int) -> TinyViT:

@@ -3,7 +3,7 @@
 from diversevit import BACKBONE, Config, Record
 
 SHORT: Record = {"epochs": 6}  # so that many runs are affordable
-BRIEF: Record = {"epochs": 3}
+THREE: Record = {"epochs": 3}
 PLAIN_ADAM: Record = {"decay": 0.0, "schedule": "steps", "lr": 1e-3}
 
 
@@ -14,9 +14,9 @@ def paired(recipes: list[Record], *lams: float) -> list[Record]:
 RECIPES: dict[str, Record] = {
     "quick, 16 epochs": {},
     "short, 6 epochs": SHORT,
-    "brief, 3 epochs": BRIEF,
-    "brief, rate 4e-3": BRIEF | {"lr": 4e-3},
-    "brief, rate 8e-3": BRIEF | {"lr": 8e-3},
+    "3 epochs": THREE,
+    "3 epochs, rate 4e-3": THREE | {"lr": 4e-3},
+    "3 epochs, rate 8e-3": THREE | {"lr": 8e-3},
     "correlation 0.98": SHORT | {"correlation": 0.98},
     "correlation 1": SHORT | {"correlation": 1.0},
     "linear patches": SHORT | {"stem": False},
@@ -38,7 +38,7 @@ SEARCH += [
     for loss in LOSSES
 ]
 # The search's best λ for each of the three recipes in which it saw the largest gains.
-CONFIRM = paired([BRIEF, BRIEF | {"lr": 4e-3}], 1) + paired([BRIEF | {"lr": 8e-3}], 10)
+CONFIRM = paired([THREE, THREE | {"lr": 4e-3}], 1) + paired([THREE | {"lr": 8e-3}], 10)
 
 LAM = Config.lam  # that of `quick`
 LAMBDA = paired([SHORT], 0.01, 0.1, 1, 10, 100)
