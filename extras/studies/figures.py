@@ -78,7 +78,7 @@ def against(setting: str, title: str, ways: dict[str, str], runs: Runs, grid: Ru
         )
         axis.set_title(method)
     axes[0].set_ylabel("OOD accuracy, %")
-    axes[0].legend()
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
     return figure
 
 
