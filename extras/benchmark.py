@@ -110,6 +110,11 @@ def summary(times: list[float]) -> str:
     return f"{median:8.1f} ({low:.1f} to {high:.1f})"
 
 
+def ratio(above: list[float], below: list[float]) -> float:
+    """Taken within each round, where the machine's changes of pace cancel."""
+    return statistics.median(a / b for a, b in zip(above, below, strict=True))
+
+
 def compare(config: Config, rounds: int, device: torch.device) -> None:
     difference = disagreement(config)
     print(f"\n{config.preset}, batch {config.batch_size}. Against the literal form, loss and")
@@ -117,14 +122,13 @@ def compare(config: Config, rounds: int, device: torch.device) -> None:
     if not difference < 1e-3:
         raise SystemExit("The two forms disagree, so their times cannot be compared.")
     whole = replace(config, div_batch=config.batch_size)
-    configs = {
-        "literal Div, float32": replace(whole, bfloat16=False),
-        "Div, float32, whole batch": replace(whole, bfloat16=False),
-        "ERM, float32": replace(whole, bfloat16=False, lam=0),
-        "Div, whole batch": whole,
-        "Div": config,
-        "ERM": replace(config, lam=0),
-    }
+    configs = {"literal Div": replace(whole, bfloat16=False)}
+    if isinstance(diversevit.precision(config, device), torch.autocast):
+        configs["Div, whole batch, float32"] = replace(whole, bfloat16=False)
+        configs["ERM, float32"] = replace(whole, bfloat16=False, lam=0)
+    if config.div_batch < config.batch_size:
+        configs["Div, whole batch"] = whole
+    configs |= {"Div": config, "ERM": replace(config, lam=0)}
     steps = {
         name: training_step(c, literal.objective if "literal" in name else diversevit.objective)
         for name, c in configs.items()
@@ -134,13 +138,12 @@ def compare(config: Config, rounds: int, device: torch.device) -> None:
     print(f"Matrix products reach {rates[False] / 1e6:.0f} GFLOP/s in float32, and")
     print(f"{rates[True] / 1e6:.0f} in the default precision.")
     print(f"{'':28}{'ms, median (quartiles)':28}{'speed-up':>9}{'MB':>7}{'of that rate':>14}")
-    median = {name: statistics.median(values) for name, values in times.items()}
     for name, step in steps.items():
-        share = operations(step) / median[name] / rates[configs[name].bfloat16]
-        speed_up = median["literal Div, float32"] / median[name]
+        share = operations(step) / statistics.median(times[name]) / rates[configs[name].bfloat16]
+        speed_up = ratio(times["literal Div"], times[name])
         memory = peak_megabytes(step, device)
-        print(f"{name:28}{summary(times[name]):28}{speed_up:9.1f}{memory:7.0f}{share:14.0%}")
-    print(f"Div over ERM: {median['Div'] / median['ERM']:.2f}")
+        print(f"{name:28}{summary(times[name]):28}{speed_up:9.2f}{memory:7.0f}{share:14.0%}")
+    print(f"Div over ERM: {ratio(times['Div'], times['ERM']):.2f}")
 
 
 def scaling(config: Config, rounds: int, device: torch.device) -> None:
@@ -164,7 +167,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     defaults = argparse.ArgumentDefaultsHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=defaults)
     parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
-    parser.add_argument("--rounds", type=int, default=11, help="timed steps of each kind")
+    parser.add_argument("--rounds", type=int, default=21, help="timed steps of each kind")
     args = parser.parse_args(argv)
     if args.rounds < 2:
         parser.error("--rounds must be at least 2")

@@ -28,8 +28,18 @@ def test_operations_and_memory_of_a_known_step():
     assert benchmark.peak_megabytes(lambda: (a @ a) @ a, CPU) == pytest.approx(2, abs=0.1)
 
 
-def test_the_comparison_prints_each_form(capsys):
-    config = diversevit.configure(batch_size=4, dim=8, device="cpu")
+def test_a_slow_spell_in_one_round_does_not_move_the_ratio():
+    assert benchmark.ratio([2, 20, 20], [1, 10, 1]) == 2
+
+
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_the_comparison_prints_each_form_once(capsys, monkeypatch, has_bfloat16):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bfloat16)
+    monkeypatch.setattr(benchmark, "matmul_rate", lambda config, device: 1e6)
+    config = diversevit.configure(batch_size=4, div_batch=2, dim=8, device="cpu")
     benchmark.compare(config, 2, CPU)
     printed = capsys.readouterr().out
-    assert "literal Div, float32" in printed and "Div over ERM" in printed
+    forms = [line[:28].strip() for line in printed.splitlines() if line.endswith("%")]
+    in_float32 = ["Div, whole batch, float32", "ERM, float32"] * has_bfloat16
+    assert forms == ["literal Div", *in_float32, "Div, whole batch", "Div", "ERM"]
+    assert "Div over ERM" in printed
