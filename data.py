@@ -805,8 +805,12 @@ FREE_SETTINGS = ("dataset", "data", "out", "seed", "seeds", "device", "keep", "c
 
 def default_out(dataset: str, preset: str, given: dict[str, Any]) -> str:
     """A folder of its own for each recipe: runs/shapes-quick, runs/shapes-quick-lam3.0."""
-    changed = sorted(given.keys() - {"preset", *FREE_SETTINGS})
-    flags = [f"{name}{Path(str(given[name])).name}" for name in changed]
+    flags = []
+    for name in sorted(given.keys() - {"preset", *FREE_SETTINGS}):
+        if isinstance(given[name], bool):
+            flags.append(name if given[name] else f"no-{name}")
+        else:
+            flags.append(f"{name}{Path(str(given[name])).name}")
     return "runs/" + "-".join([Path(dataset).resolve().name, preset, *flags])
 
 

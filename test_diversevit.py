@@ -734,6 +734,7 @@ def test_results_of_other_settings_are_neither_mixed_in_nor_overwritten(command,
         command(dataset="shapes")
     assert contents(tmp_path / "out") == before
     assert dv.configure(lam=2.0).out != dv.configure().out == dv.configure(seeds=3).out
+    assert dv.configure(augment=False, lam=3.0).out == "runs/shapes-quick-no-augment-lam3.0"
 
 
 @pytest.mark.parametrize("name", ["mnist-cifar.npz", "out/seed0-erm.pt", "out/results.json"])
