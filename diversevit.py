@@ -143,7 +143,7 @@ def configure(**settings: Any) -> Config:
 
 def attention_heads(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Eq. 1: h_i = softmax(Q_i K_iᵀ / √d) V_i, for all heads at once, each (B, H, N, d)."""
-    if q.is_cpu and q.dtype == torch.bfloat16:  # here the fused kernel is the slower one
+    if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] < 256:  # here fusing is slower
         return (q / math.sqrt(q.shape[-1]) @ k.mT).softmax(dim=-1) @ v
     return F.scaled_dot_product_attention(q, k, v)  # the line above, fused
 

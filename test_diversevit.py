@@ -210,6 +210,14 @@ def test_unfused_attention_in_bfloat16_is_the_fused_one(head_dim):
     torch.testing.assert_close(rough, model.trunk(images.float()), atol=0.15, rtol=0.05)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_over_many_tokens_stores_no_n_by_n_matrix(dtype):
+    q, saved = torch.randn(1, 2, 300, 4, dtype=dtype, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda t: t):
+        dv.attention_heads(q, q, q)
+    assert max(saved) < 300 * 300
+
+
 @pytest.mark.parametrize("stem", [False, True])
 @pytest.mark.parametrize(("size", "patch", "channels"), [((13, 7), 4, 1), ((9, 30), 6, 5)])
 def test_any_image_size_and_channel_count(stem, size, patch, channels):
