@@ -1,0 +1,207 @@
+"""Our losses against plain loops, and the door for anyone's own."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import data
+import diversevit as dv
+from extras.experiment import controls, fast, layers, losses, methods
+from extras.experiment.tests.helpers import (
+    numbers,
+)
+from test_diversevit import small, weight_gradients
+
+
+def step(labels, **changes):
+    """The gradients and the `Batch` that a penalty gets, and the step's images."""
+    model, _, _ = small(**changes)
+    images, seen = torch.rand(len(labels), 3, 8, 12).double(), []
+
+    def penalty(grads, batch):
+        seen.extend([grads, batch])
+        return grads.sum()
+
+    methods.penalised(dv.Loss(penalty), model, images, torch.tensor(labels), dv.Recipe(div_batch=2))
+    return *seen, images
+
+
+def cos(a, b):
+    return a @ b / (a.norm() * b.norm())
+
+
+def pairs(H):
+    return [(i, j) for i in range(H) for j in range(H) if i != j]
+
+
+def centred(values, labels):
+    return [v - values[labels == y].mean(dim=0) for v, y in zip(values, labels, strict=True)]
+
+
+def same_with_gradients(model, value, expected):
+    torch.testing.assert_close(value, expected)
+    weights = list(model.parameters())
+    ours, plain = (
+        torch.autograd.grad(x, weights, retain_graph=True, materialize_grads=True)
+        for x in (value, expected)
+    )
+    torch.testing.assert_close(ours, plain)
+
+
+# Two classes; a class with one image; classes with none.
+LABELS = [[0, 1, 0, 1, 1], [0, 0, 1, 2, 2, 2], [4, 4, 4, 1, 1]]
+
+
+@pytest.mark.parametrize("labels", LABELS)
+def test_on_data_is_its_formula(labels):
+    grads, batch, _ = step(labels, classes=5)
+    u, terms = centred(batch.x.detach(), batch.labels), []
+    for image in grads:
+        r = [torch.stack([(head * u_m).sum() for u_m in u]) for head in image]
+        terms += [cos(r[i], r[j]) ** 2 for i, j in pairs(3)]
+    same_with_gradients(batch.model, losses.on_data_loss(grads, batch), sum(terms) / len(terms))
+
+
+@pytest.mark.parametrize("labels", LABELS)
+def test_place_is_its_formula(labels):
+    grads, batch, _ = step(labels, classes=5)
+    lengths = [[torch.stack([token.norm() for token in head]) for head in x] for x in grads]
+    maps = [sum(image[i] / image[i].sum() for image in lengths) / len(grads) for i in range(3)]
+    expected = sum(cos(maps[i], maps[j]) for i, j in pairs(3)) / 6
+    same_with_gradients(batch.model, losses.place_loss(grads), expected)
+
+
+@pytest.mark.parametrize("labels", LABELS)
+def test_the_scores_control_is_its_formula(labels):
+    grads, batch, images = step(labels, classes=5)
+    alone = [batch.model(images, keep=[i]) for i in range(3)]
+    scores = [torch.cat(centred(x - x.mean(dim=1, keepdim=True), batch.labels)) for x in alone]
+    expected = sum(cos(scores[i], scores[j]) ** 2 for i, j in pairs(3)) / 6
+    same_with_gradients(batch.model, controls.scores_loss(grads, batch), expected)
+
+
+@pytest.mark.parametrize(("labels", "heads"), [([0, 1, 2], 3), ([0, 0, 1], 1)])
+def test_with_nothing_to_compare_on_data_is_zero_and_its_gradients_finite(labels, heads):
+    grads, batch, _ = step(labels, heads=heads)
+    loss = losses.on_data_loss(grads, batch)
+    assert loss == 0 and all(x.isfinite().all() for x in weight_gradients(batch.model, loss))
+
+
+def test_gradients_that_differ_only_off_the_data_satisfy_eq_6_but_not_on_data():
+    x = torch.zeros(4, 1, 2)
+    x[:, 0, 0] = torch.tensor([1.0, -1, 2, -2])  # the images differ in channel 0 alone
+    grads = torch.tensor([[1.0, 1], [1, -1]]).view(1, 2, 1, 2)
+    batch = dv.Batch(None, x, x, [], None, torch.zeros(4).long())
+    assert dv.diversity_loss(grads) == 0 and losses.on_data_loss(grads, batch) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_heads_alone_are_each_trained_as_they_are_pruned(residual):
+    model, images, labels = small(residual=residual)
+    found, _ = methods.penalised(
+        dv.Loss(None, heads_alone=True), model, images, labels, dv.Recipe()
+    )
+    expected = sum(F.cross_entropy(model(images, keep=[i]), labels) for i in range(3)) / 3
+    same_with_gradients(model, found, expected)
+
+
+def test_each_window_is_a_heads_own_share_of_the_patches_even_after_loading(command, tmp_path):
+    command(loss="windows")
+    model = dv.load_model(tmp_path / "out/seed0-windows.pt")
+    with fast.accelerated(model, dv.configure()):
+        _, attention = model.last.attend(torch.randn(1, 33, 8))
+    seen = [head.nonzero().flatten().tolist() for head in attention[0]]
+    assert seen == [list(range(1 + 8 * i, 9 + 8 * i)) for i in range(4)]
+
+
+def test_each_layers_heads_split_that_layers_whole_gradient():
+    model, images, labels = small(depth=3)
+    inputs, norms = [], [block.norm1 for block in (*model.trunk.blocks, model.last)]
+    hooks = [norm.register_forward_hook(lambda _, x, y: inputs.append((x[0], y))) for norm in norms]
+    wholes = torch.autograd.grad(model(images).amax(dim=1).sum(), [x for _, x in inputs])
+    for hook in hooks:
+        hook.remove()
+    found = layers.layer_gradients(model, inputs[0][0])
+    torch.testing.assert_close([grads.sum(dim=1) for grads in found], list(wholes))
+    total, l_erm = layers.objective(model, images, labels, dv.Recipe(lam=3.0))
+    torch.testing.assert_close(total - l_erm, sum(map(dv.diversity_loss, found)))
+
+
+def test_each_loss_has_its_own_lambda_rows_and_mark(command, capsys):
+    runs = command(loss="eq6, on-data,place", lam=0.5, lam_place=7, seeds=2)["runs"]
+    expected = [("erm", 0), ("div", 0.5), ("on-data", dv.Config.lam_on_data), ("place", 7)]
+    assert [(run["method"], run["lam"]) for run in runs] == 2 * expected
+    assert len({run["history"][-1]["l_erm"] for run in runs}) == 8
+    printed = capsys.readouterr().out
+    gains = [runs[i + 3]["rows"]["head"]["ood"] - runs[i]["rows"]["head"]["ood"] for i in (0, 4)]
+    assert data.interval(gains) in re.search(r"\nplace \+ Sel \*.*", printed)[0]
+    assert "* Ours, not the paper's: on-data, place." in printed
+    assert dv.configure(loss="place", lam=3).lam_place == 3
+
+
+def test_ones_own_loss_goes_through_the_same_door_as_ours(tiny):
+    own = {
+        "mine": dv.Loss(dv.on_data_loss, lam=dv.Config.lam_on_data),
+        "eq 6": dv.diversity_loss,
+    }
+    found = dv.run(dv.configure(**tiny, loss="eq6,on-data"), losses=own)
+    _, div, on_data, mine, eq_6 = numbers(found)
+    assert mine == on_data and eq_6[3] == pytest.approx(div[3], abs=1e-4)
+    assert "\nmine + Sel " in dv.table(found)
+
+
+POWER = 2
+
+
+def test_a_changed_penalty_never_reuses_the_old_runs(tiny, monkeypatch, capsys):
+    def helper(grads):
+        return grads.pow(POWER).mean()
+
+    def scaled(k):
+        return lambda grads: k * helper(grads)
+
+    class Weighted(torch.nn.Module):
+        def __init__(self, k):
+            super().__init__()
+            self.k = torch.tensor(k)
+
+        def forward(self, grads):
+            return self.k * grads.abs().mean()
+
+    def trained(penalty):
+        dv.run(dv.configure(**tiny, loss="none"), losses={"mine": penalty})
+        return int(re.search(r"and training (\d)", capsys.readouterr().err)[1])
+
+    assert [trained(scaled(k)) for k in (1, 1, 2)] == [2, 0, 1]
+    monkeypatch.setitem(globals(), "POWER", 4)
+    assert trained(scaled(2)) == 1
+    assert [trained(Weighted(k)) for k in (1.0, 1.0, 2.0)] == [1, 0, 1]
+    assert trained(dv.Loss(Weighted(2.0), lam=5)) == 1
+    assert len(list(tiny["out"].glob("old-*/seed0-mine.pt"))) == 5
+
+
+def test_a_random_penalty_has_the_same_numbers_in_any_company(tiny, tmp_path):
+    own = {"noisy": lambda grads: (grads * torch.randn_like(grads)).sum()}
+    alone = dv.run(dv.configure(**tiny, seed=1, jobs=1), losses=own)
+    crowd = dv.run(dv.configure(**tiny | {"out": tmp_path}, seeds=2, jobs=4), losses=own)
+    assert numbers(crowd)[3:] == numbers(alone)
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        ({"mine": lambda grads: grads.sum().item()}, "tensor of one number, not float"),
+        ({"mine": lambda grads: grads.sum(dim=(1, 2, 3))}, r"not shape \(5,\)"),
+        ({"mine": lambda grads: grads.sum().detach()}, "cut off from autograd"),
+        ({"ERM": torch.norm}, "is taken"),
+        ({"../up": torch.norm}, "will name files"),
+        ({"mine": 3}, "must be a function"),
+        (torch.norm, "Give each loss a name"),
+    ],
+)
+def test_a_penalty_that_cannot_train_is_refused_before_training(tiny, own, message):
+    with pytest.raises(data.InputError, match=message):
+        dv.run(dv.configure(**tiny), losses=own)
+    assert not list(tiny["out"].glob("*.pt"))
