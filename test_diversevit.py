@@ -241,7 +241,7 @@ def test_training_lowers_l_div_if_lambda_is_positive_and_not_otherwise():
 def test_on_a_shortcut_pruning_to_the_selected_head_raises_ood_accuracy():
     gains = []
     for seed in range(3):  # one alone would pass or fail by luck
-        dataset, recipe = data.shapes(0.95, seed), dv.Recipe(seed, epochs=4, batch_size=50, lam=0)
+        dataset, recipe = data.shapes(0.9, seed), dv.Recipe(seed, epochs=4, lr=4e-3, lam=0)
         torch.manual_seed(seed)
         model = dv.ViT(replace(dv.QUICK, image_size=(48, 24), depth=1))
         dv.train_model(model, dataset.train, recipe, dv.adam(model, recipe), range(recipe.epochs))

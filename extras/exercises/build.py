@@ -1,16 +1,21 @@
 """Write the student notebook from solutions.py or, on request, the one with the solutions."""
 
 import argparse
+import json
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import nbclient
 import nbformat
 from nbformat import NotebookNode, v4
 
+from extras.experiment import terminal
+
 SOURCE = Path(__file__).with_name("solutions.py")
-STUDENT = Path(__file__).with_name("student.ipynb")
+IN_CLONE = not __package__.startswith("diversevit")
+STUDENT = Path(__file__).with_name("student.ipynb") if IN_CLONE else Path("student.ipynb")
 CELL_START = re.compile(r"^# %%(.*)\n", re.MULTILINE)
 SOLUTION = re.compile(r"^( *)# BEGIN SOLUTION\n(.*?)\n *# END SOLUTION$", re.MULTILINE | re.DOTALL)
 METADATA = {
@@ -28,8 +33,10 @@ def make_cell(heading: str, text: str, solved: bool) -> NotebookNode:
     return v4.new_code_cell(code, metadata={"tags": heading.split()} if heading else {})
 
 
-def make_notebook(solved: bool) -> NotebookNode:
-    _, *parts = CELL_START.split(SOURCE.read_text(encoding="utf-8"))
+def make_notebook(solved: bool, address: str = "") -> NotebookNode:
+    source = SOURCE.read_text(encoding="utf-8")
+    source = source.replace('ADDRESS = ""', f"ADDRESS = {json.dumps(address, ensure_ascii=False)}")
+    _, *parts = CELL_START.split(source)
     cells: list[NotebookNode] = []
     for heading, text in zip(parts[::2], parts[1::2], strict=True):
         cell = make_cell(heading.strip(), text.strip(), solved)
@@ -38,9 +45,24 @@ def make_notebook(solved: bool) -> NotebookNode:
     return v4.new_notebook(cells=cells, metadata=METADATA)
 
 
+def holds_other_work(path: Path, notebook: NotebookNode) -> bool:
+    """Whether the file's cells differ from these in more than their outputs."""
+    try:
+        there = nbformat.read(path, as_version=4).cells
+    except ValueError:
+        return True
+    return [cell.source for cell in there] != [cell.source for cell in notebook.cells]
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m extras.exercises.build", description=__doc__)
-    parser.add_argument("--solutions", action="store_true", help="keep the solutions in")
+    parser.add_argument(
+        "--solutions", action="store_true", help="keep the solutions in, and run them"
+    )
+    parser.add_argument("--no-run", action="store_true", help="leave the solutions without outputs")
+    parser.add_argument(
+        "--address", default="", help="what the first cell gives pip, such as git+https://..."
+    )
     parser.add_argument(
         "--out",
         type=Path,
@@ -49,15 +71,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--force", action="store_true", help="replace a file that differs")
     args = parser.parse_args(argv)
     path = args.out or (Path("runs/solutions.ipynb") if args.solutions else STUDENT)
-    content = (nbformat.writes(make_notebook(args.solutions)) + "\n").encode()
-    try:
-        if path.exists() and path.read_bytes() != content and not args.force:
+    notebook = make_notebook(args.solutions, args.address)
+    with terminal.plain_errors():
+        if path.exists() and not args.force and holds_other_work(path, notebook):
             sys.exit(f"Error: {path} differs, and may hold someone's work. --force replaces it.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as error:
-        sys.exit(f"Error: {error}")
-    print(f"Wrote {path}")
+        if args.solutions and not args.no_run:
+            print("Running the solutions, which takes a few minutes.", flush=True)
+            options = {"record_timing": False, "coalesce_streams": True}
+            nbclient.execute(notebook, cwd=str(SOURCE.parent if IN_CLONE else Path()), **options)
+        path.write_bytes((nbformat.writes(notebook) + "\n").encode())
+        print(f"Wrote {path}")
 
 
 if __name__ == "__main__":

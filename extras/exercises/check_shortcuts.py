@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diversevit import data
+import data
 from extras.exercises.feedback import Answer, Mistake, shaped
 
 # Task 7 -------------------------------------------------------------------------------------------

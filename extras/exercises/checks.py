@@ -9,7 +9,7 @@ import torch
 # autograd.grad imports this on first use, which would hold up a check for seconds.
 import torch.fx.experimental.symbolic_shapes
 
-from extras.exercises import check_attention, check_diversity, check_shortcuts
+from extras.exercises import check_attention, check_diversity, check_on_data, check_shortcuts
 from extras.exercises.feedback import Answer, Mistake
 
 # The function that each task asks for, and its check.
@@ -22,6 +22,7 @@ TASKS = {
     "training_step": check_diversity.check_training_step,
     "select_head": check_shortcuts.check_select_head,
     "add_shortcut": check_shortcuts.check_add_shortcut,
+    "on_data_loss": check_on_data.check_on_data_loss,
 }
 
 
@@ -70,7 +71,7 @@ def check(task: str, answer: Answer) -> None:
     print(f"{sign} {task}: {verdict}")
 
 
-def ready(names: Mapping[str, Any], tasks: int = len(TASKS)) -> bool:
+def ready(names: Mapping[str, Any], tasks: int = 8) -> bool:
     """Whether the functions in `names` pass the first so many tasks. If not, says which fail."""
     unsolved = [
         task for task in list(TASKS)[:tasks] if judge(task, names.get(task)).status != "passed"

@@ -4,31 +4,38 @@ import ast
 import os
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 from queue import Empty
 from typing import Any, NamedTuple
 
+import psutil
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[__name__.count(".")]  # from which this module imports
 START_SECONDS = 300
 INTERRUPT_SECONDS = 3
-# Before any student's code, so that the checks are this clone's and imports cost no cell its time.
-PRELUDE = "import extras.exercises.checks, matplotlib.pyplot"
+# Before any student's code, so that the checks are ours and imports cost no cell its time. The
+# first notebooks import the checks by their name in a clone, which the last line lends them.
+PRELUDE = """
+import sys, matplotlib.pyplot, extras.exercises.checks as _checks
+sys.modules[_checks.__name__.removeprefix("diversevit.")] = _checks
+"""
 
 
 class Outcome(NamedTuple):
     problem: str = ""  # empty if the code ran to its end
     value: Any = None
     fatal: bool = False  # the kernel is dead, or deaf to interrupts
+    timed_out: bool = False
 
 
 class Kernel:
     """Use with `contextlib.closing`. It is no sandbox: the code has all the user's rights."""
 
-    def __init__(self, folder: str, timeout: float) -> None:
-        self.folder, self.timeout = folder, timeout
+    def __init__(self, folder: str, timeout: float, gigabytes: float = 4) -> None:
+        self.folder, self.timeout, self.gigabytes = folder, timeout, gigabytes
         self.history: list[str] = []  # what a new kernel must run to stand where this one does
         self.running = False
 
@@ -40,7 +47,7 @@ class Kernel:
         outcome = self.execute(code, expression, self.timeout)
         if outcome.fatal:
             self.close()
-        elif remember:
+        elif remember and not outcome.timed_out:  # which a replay would wait for again
             self.history.append(code)
         return outcome
 
@@ -59,12 +66,15 @@ class Kernel:
         self.running = True
         self.client.start_channels()
         self.client.wait_for_ready(timeout=START_SECONDS)
+        self.client.iopub_channel.stop()  # so that output is dropped, and piles up nowhere
+        self.process = psutil.Process(getattr(self.manager.provisioner, "pid", None))
         if problem := self.execute(PRELUDE, "None", START_SECONDS).problem:
             raise RuntimeError(f"The kernel could not import the checks: {problem}")
 
     def replay(self) -> None:
         for i, code in enumerate(self.history):
-            if self.execute(code, "None", self.timeout).fatal:
+            outcome = self.execute(code, "None", self.timeout)
+            if outcome.fatal or outcome.timed_out:
                 del self.history[i]
                 self.close()
                 return
@@ -80,12 +90,14 @@ class Kernel:
             code, user_expressions={"value": expression}, allow_stdin=False, stop_on_error=False
         )
         reply = self.wait(request, timeout)
+        if self.too_big():
+            return Outcome(f"took more than {self.gigabytes:g} GB of memory", fatal=True)
         if reply is None and not self.manager.is_alive():
             return Outcome("killed the kernel", fatal=True)
         if reply is None:
             self.manager.interrupt_kernel()
             deaf = self.wait(request, INTERRUPT_SECONDS) is None
-            return Outcome(f"did not end within {timeout:g} s", fatal=deaf)
+            return Outcome(f"did not end within {timeout:g} s", fatal=deaf, timed_out=True)
         if any(payload["source"] == "ask_exit" for payload in reply.get("payload", [])):
             return Outcome("called exit()", fatal=True)
         result = reply["user_expressions"]["value"] if reply["status"] == "ok" else reply
@@ -97,13 +109,20 @@ class Kernel:
             return Outcome("changed how the kernel shows values", fatal=True)
 
     def wait(self, request: str, timeout: float) -> dict[str, Any] | None:
-        """The reply to a request, or None if time runs out or the kernel dies."""
+        """The reply to a request, or None if time or memory runs out or the kernel dies."""
         deadline = time.monotonic() + timeout
-        while time.monotonic() < deadline and self.manager.is_alive():
+        while time.monotonic() < deadline and self.manager.is_alive() and not self.too_big():
             try:
-                message = self.client.get_shell_msg(timeout=0.2)
+                message = self.client.get_shell_msg(timeout=0.1)
             except Empty:
                 continue
             if message["parent_header"].get("msg_id") == request:
                 return message["content"]
         return None
+
+    def too_big(self) -> bool:
+        held = 0
+        with suppress(psutil.Error):  # a process may end while it is counted
+            for process in [self.process, *self.process.children(recursive=True)]:
+                held += process.memory_info().rss
+        return held > self.gigabytes * 1e9

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import re
 import sys
 import tempfile
 import unicodedata
@@ -14,6 +15,7 @@ import nbformat
 
 from extras.exercises.checks import TASKS, Verdict
 from extras.exercises.kernel import Kernel
+from extras.experiment import listing, terminal
 
 WARNING = (
     "This runs the students' code with your rights, in no sandbox. For work that you do not "
@@ -26,20 +28,14 @@ JUDGE = """
 from extras.exercises.checks import judge as _judge
 _verdict = tuple(_judge({task!r}, globals().get({task!r}), seed=0))
 """
-
-
-def handed_in(folder: Path) -> list[Path]:
-    """The files at any depth, without hidden ones such as checkpoints and macOS's `._` twins."""
-
-    def hidden(path: Path) -> bool:
-        return any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-
-    return sorted(path for path in folder.rglob("*") if path.is_file() and not hidden(path))
+CHECK = re.compile(r'check\("\w+", \w+\)')  # a cell that JUDGE repeats
+OPTIONAL = "on_data_loss"  # the first notebooks that were handed out lack this task
 
 
 def read_cells(path: Path) -> dict[int, str]:
     """The code to run, by its cell's place in the notebook. Training earns no points."""
-    with warnings.catch_warnings(action="ignore"):  # editors leave harmless flaws, such as in ids
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # editors leave harmless flaws, such as in ids
         notebook = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
     return {
         number: cell.source
@@ -48,21 +44,22 @@ def read_cells(path: Path) -> dict[int, str]:
     }
 
 
-def mark_notebook(path: Path, timeout: float) -> dict[str, int | str]:
+def mark_notebook(path: Path, timeout: float, memory: float = 4) -> dict[str, int | str]:
     """One row of the CSV, without the file's name."""
     try:
         cells = read_cells(path)
     except Exception as error:  # nbformat raises many kinds, depending on what the file holds
         return {"total": 0, "notes": f"not a readable notebook ({type(error).__name__})"}
     notes, points = [], {}
+    absent = {} if any(OPTIONAL in code for code in cells.values()) else {OPTIONAL: ""}
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-        closing(Kernel(scratch, timeout)) as kernel,
+        closing(Kernel(scratch, timeout, memory)) as kernel,
     ):
         for number, code in cells.items():
-            if problem := kernel.run(code).problem:
+            if not CHECK.fullmatch(code.strip()) and (problem := kernel.run(code).problem):
                 notes.append(f"cell {number} {problem}")
-        for task in TASKS:
+        for task in (task for task in TASKS if task not in absent):
             outcome = kernel.run(JUDGE.format(task=task), "_verdict", remember=False)
             verdict = (
                 Verdict("error", outcome.problem) if outcome.problem else Verdict(*outcome.value)
@@ -71,20 +68,18 @@ def mark_notebook(path: Path, timeout: float) -> dict[str, int | str]:
             if not points[task]:
                 notes.append(f"{task}: {verdict}")
     one_line = " | ".join(" ".join(note.split())[:300] for note in notes)
-    return {"total": sum(points.values()), **points, "notes": one_line}
+    return {"total": sum(points.values()), **points, **absent, "notes": one_line}
 
 
 def as_text(name: str) -> str:
-    """A name that a spreadsheet shows as it is, and does not take for a formula."""
-    name = name.encode(errors="backslashreplace").decode()  # it need not be valid UTF-8
-    name = unicodedata.normalize("NFC", name)  # macOS stores accents apart from their letters
-    return "'" + name if name.lstrip().startswith(("=", "+", "-", "@")) else name
+    """macOS stores accents apart from their letters."""
+    return terminal.as_text(unicodedata.normalize("NFC", name))
 
 
-def mark_folder(folder: Path, out: Path, timeout: float) -> None:
+def mark_folder(folder: Path, out: Path, timeout: float, memory: float = 4) -> None:
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder")
-    files = handed_in(folder)
+    files = [path for path in listing.files_below(folder) if path.is_file()]
     notebooks = [path for path in files if path.suffix.lower() == ".ipynb"]
     if not notebooks:
         raise FileNotFoundError(f"{folder} holds no .ipynb files")
@@ -100,10 +95,11 @@ def mark_folder(folder: Path, out: Path, timeout: float) -> None:
             if path not in notebooks:
                 print(f"{name}: skipped, not an .ipynb file")
                 continue
-            row = mark_notebook(path, timeout)
+            row = mark_notebook(path, timeout, memory)
             writer.writerow({"file": name} | row)
             file.flush()
-            print(f"{name}: {row['total']} of {len(TASKS)}", flush=True)
+            tasks = len(TASKS) - (row.get(OPTIONAL) == "")
+            print(f"{name}: {row['total']} of {tasks}", flush=True)
     print(f"Wrote {out}")
 
 
@@ -116,17 +112,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--timeout", type=float, default=30, help="seconds for each cell or check (default: 30)"
     )
+    parser.add_argument(
+        "--memory", type=float, default=4, help="gigabytes for each notebook (default: 4)"
+    )
     args = parser.parse_args(argv)
-    if not args.timeout > 0:
-        parser.error("--timeout must be more than 0")
+    if not (args.timeout > 0 and args.memory > 0):
+        parser.error("--timeout and --memory must be more than 0")
     out = args.out or args.folder / "marks.csv"
-    try:
-        mark_folder(args.folder, out, args.timeout)
-    except (OSError, RuntimeError) as error:
-        sys.exit(f"Error: {error}")
-    except KeyboardInterrupt:
-        print(f"\nStopped. The notebooks marked so far are in {out}.", file=sys.stderr)
-        sys.exit(130)
+    with terminal.plain_errors():
+        try:
+            mark_folder(args.folder, out, args.timeout, args.memory)
+        except RuntimeError as error:
+            sys.exit(f"Error: {error}")
+        except KeyboardInterrupt:
+            print(f"\nStopped. The notebooks marked so far are in {out}.", file=sys.stderr)
+            sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ The student's version has `raise NotImplementedError` in place of each marked so
 #
 # A classifier often learns a **shortcut**: an easy cue that agrees with the label in training, and
 # stops agreeing later. In eight tasks you build a small vision transformer (ViT), push its
-# attention heads to read different cues, and switch off the heads that read the shortcut.
+# attention heads to read different cues, and switch off the heads that read the shortcut. Two
+# open tasks then go beyond the paper.
 # Equation numbers are those of Nicolicioiu et al., *Learning Diverse Features in Vision
 # Transformers for Improved Generalization* (2023).
 #
@@ -28,20 +29,20 @@ The student's version has `raise NotImplementedError` in place of each marked so
 # | d | channels of one head |
 
 # %%
+ADDRESS = ""  # for a hosted notebook: where pip finds DiverseViT, such as "git+https://..."
+
+import importlib.util
+import subprocess
 import sys
 from pathlib import Path
 
-# The checks are part of the clone, which is this folder or one above it.
-for folder in [Path.cwd(), *Path.cwd().parents]:
-    if (folder / "extras" / "exercises").is_dir():
-        sys.path.insert(0, str(folder))
-        break
-
-try:
-    from extras.exercises.checks import check, ready
-except ModuleNotFoundError as error:
-    error.add_note('Keep this notebook inside the clone, and run pip install ".[notebook]" there.')
-    raise
+here = [Path.cwd(), *Path.cwd().parents]
+sys.path[:0] = [str(folder) for folder in here if (folder / "extras/experiment").is_dir()][:1]
+if not getattr(importlib.util.find_spec("diversevit"), "origin", None):
+    if not ADDRESS:
+        raise ModuleNotFoundError("DiverseViT is not installed: set ADDRESS, and run this again")
+    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", ADDRESS], check=True)
+    importlib.invalidate_caches()
 
 # %%
 import matplotlib.pyplot as plt
@@ -51,6 +52,8 @@ from torch import Tensor, nn
 
 import diversevit
 from diversevit import data
+
+check, ready = diversevit.exercises().check, diversevit.exercises().ready
 
 # %% [markdown]
 # ## The data
@@ -389,7 +392,7 @@ check("add_shortcut", add_shortcut)
 # $L_\mathrm{Div}$. The paper's Figure 2 scores each head alone on OOD images: how often does it
 # name the real cue, and how often the shortcut? 50% is chance. Training takes about a minute.
 #
-# **Guess first:** will any head of the ERM model ignore the bar?
+# **Guess first:** which matters more, the loss or the choice of a head?
 
 # %%
 config = diversevit.configure(epochs=8, batch_size=100)  # the rest is the project's recipe
@@ -444,12 +447,12 @@ if ready(globals(), tasks=7):
 # %% [markdown]
 # Look for heads that follow the shortcut and heads that follow the real cue, in both models. Then
 # compare two differences: all heads against the chosen one, and ERM against Div. One seed cannot
-# rank ERM and Div, so try `figure_2(shapes, seed=1)`. At matched settings it is pruning that helps:
-# [the results](../../docs/results.md) compare them over many seeds.
+# rank ERM and Div: either may lead by ten points, so try `figure_2(shapes, seed=1)` too. Over many
+# seeds of the project's own model, pruning helps here and $L_\mathrm{Div}$ does not. Task 9 is
+# about why.
 #
-# Now the same with your shortcut. Does the model fall for it? If every head does, pruning has
-# nothing to save. That can happen with $L_\mathrm{Div}$ too, which competes with the cross-entropy:
-# try `figure_2(mine, lam=0.01)`, or a fainter mark.
+# Now the same with your shortcut. Does the model fall for it? If every head does, with or without
+# $L_\mathrm{Div}$, pruning has nothing to save: then try a fainter mark, or a lower correlation.
 
 
 # %% training
@@ -475,17 +478,81 @@ if ready(globals()):
     figure_2(mine)
 
 # %% [markdown]
-# ## Three open projects
+# ## Open task 9: a loss that bites
+# *20 minutes, hard. This loss is the project's own, not the paper's.*
 #
-# Each takes a few hours and has no check. Work in a copy of this notebook. Write down what you
-# expect, choose on validation data, and report test accuracy with its spread over five seeds.
+# Eq. 6 asks for right angles among all D channels, but real images differ along few directions. Two
+# heads can read the same cue there, and differ only where no image ever goes. So compare the heads
+# by how they respond to real images. For each of M images, with $x$ detached:
 #
-# 1. **When does $L_\mathrm{Div}$ matter?** Vary $\lambda$, and the `correlation` of `data.load` up
-#    to 1. Compare ERM and Div seed by seed, with all else equal. Is there a setting in which ERM
-#    has no head for the real cue, and Div has one?
-# 2. **Choose with fewer labels.** Sel needs labelled OOD images, which are rarely at hand. Plot the
-#    chosen head's accuracy against the number of labels. Then invent a rule that needs none, state
-#    what it assumes, and design a shortcut that defeats it.
-# 3. **Different places, or different channels?** Draw where each head's class token attends, for a
-#    shortcut beside the figure and for one on top of it, such as a tint. Does $L_\mathrm{Div}$ move
-#    the heads apart in the image? Try a loss on the overlap of their attention instead.
+# $$u_m = x_m - (\text{the mean of } x \text{ over the images of } m\text{'s class})$$
+#
+# $$r_{i,m} = \sum_{n,D} \nabla x_i \odot u_m$$
+#
+# $r_{i,m}$ says how far head $i$'s score moves along $u_m$. The class mean is taken out because two
+# good cues must agree about the class. Return the mean of $\cos(r_i, r_j)^2$, a cosine of two
+# vectors of M numbers, over the B images of `grads` and the pairs $i \ne j$.
+#
+# <details><summary>Hint</summary>
+#
+# `labels[:, None] == labels` says which images share a class. `torch.einsum` can make r, (B, H, M).
+# </details>
+
+
+# %%
+def on_data_loss(grads: Tensor, x: Tensor, labels: Tensor) -> Tensor:
+    """Gradients (B, H, N, D), and M images' x (M, N, D) and labels (M,), to one number."""
+    # BEGIN SOLUTION
+    H, x = grads.shape[1], x.detach()
+    same_class = (labels[:, None] == labels).float()  # (M, M)
+    u = x - torch.einsum("MK,KND->MND", same_class / same_class.sum(1, keepdim=True), x)
+    r = torch.einsum("BHND,MND->BHM", grads, u)
+    units = F.normalize(r, dim=2)
+    squares = (units @ units.mT).square() * (1 - torch.eye(H).to(r))  # (B, H, H)
+    return squares.sum(dim=(1, 2)).mean() / (H * (H - 1))
+    # END SOLUTION
+
+
+# %%
+check("on_data_loss", on_data_loss)
+
+# %% [markdown]
+# ## Open task 10: invent a loss
+# *As long as you like. There is no check: the experiment is the judge.*
+#
+# Write a penalty that should make the heads read different cues. `grads` is (B, H, N, D), and
+# `batch` holds `.x`, `.labels`, `.heads` and `.attention` (images, H, N). Some starts: make the
+# heads attend to different patches; make their outputs uncorrelated; weight Eq. 6 by the gradients'
+# lengths. Write down first what you expect.
+
+
+# %%
+def my_loss(grads: Tensor, batch: diversevit.Batch) -> Tensor:
+    """One number, which training lowers."""
+    # BEGIN SOLUTION
+    shared = batch.attention @ batch.attention.mT  # how much two heads attend to the same tokens
+    return shared.triu(diagonal=1).sum(dim=(1, 2)).mean()
+    # END SOLUTION
+
+
+# %% [markdown]
+# The project's own ViT now trains with ERM, with your task 9 and with your idea, from the same
+# seeds, under a shortcut that holds in 99% of the training images. Each seed takes about half a
+# minute. Read the rows with Sel: the brackets hold the 95% interval of the gain over ERM, and if
+# that includes zero, these seeds cannot tell the gain from luck. Three seeds seldom can. `shapes`
+# draws new images for each seed, so try your ideas on seeds from 100 up, and keep seeds 0 to 9 for
+# one last run.
+
+# %% training
+experiment = diversevit.configure(preset="strong", loss="none", seed=100, seeds=3)
+penalties = {}
+if diversevit.exercises().judge("on_data_loss", on_data_loss).status == "passed":
+    penalties["task 9"] = diversevit.Loss(
+        lambda grads, batch: on_data_loss(grads, batch.x, batch.labels), lam=experiment.lam_on_data
+    )
+if "NotImplementedError" not in my_loss.__code__.co_names:
+    penalties["mine"] = diversevit.Loss(my_loss, lam=1.0)
+if penalties:
+    print(diversevit.table(diversevit.run(experiment, losses=penalties)))
+else:
+    print("This cell waits for: on_data_loss or my_loss.")

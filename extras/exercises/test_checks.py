@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from diversevit import data
+import data
 from extras.exercises.checks import TASKS, check, judge, ready
+from extras.experiment import losses
 
 SOURCE = Path(__file__).with_name("solutions.py").read_text(encoding="utf-8")
 SOLUTIONS = {
@@ -98,6 +99,10 @@ def dot_anywhere(images):
     return images
 
 
+def on_data_by_the_tool(grads, x, labels):
+    return losses.on_data_loss(grads, losses.Batch(None, None, x, None, None, labels))
+
+
 CLEAR_FIRST = "optimizer.zero_grad()\n    loss.backward()\n    optimizer.step()"
 CLEAR_LAST = "loss.backward()\n    optimizer.step()\n    model.zero_grad()"
 BEST = "int(torch.stack(correct).argmax())"
@@ -110,6 +115,7 @@ RIGHT = [
     ("prune", prune_by_loop),
     ("head_gradients", gradients_image_by_image),
     ("diversity_loss", loss_by_pairs),
+    ("on_data_loss", on_data_by_the_tool),
     ("diversity_loss", loss_by_einsum),
     ("training_step", solution("training_step", CLEAR_FIRST, CLEAR_LAST)),
     ("training_step", solution("training_step", "(logits, labels)", "(model(images), labels)")),
@@ -206,6 +212,19 @@ MISTAKES = {
         (".argmax())", ".argmin())", "the worst head"),
         (".argmax())", ".max())", "one head's number"),
         (", keep=[i]", "", "not the best head"),
+    ],
+    "on_data_loss": [
+        ("x.detach()", "x", "x is not detached"),
+        ("grads, u)", "grads, x)", "not centred"),
+        ("labels[:, None] == labels", "labels[:, None] >= 0 * labels", "mean of all images"),
+        ("F.normalize(r, dim=2)", "F.normalize(r)", "wrong axis, the heads"),
+        (".square()", "", "square is missing"),
+        (" * (1 - torch.eye(H).to(r))", "", "diagonal is included"),
+        (" / (H * (H - 1))", "", "You sum over the pairs"),
+        ("(H * (H - 1))", "H**2", "H × H matrix"),
+        ("units.mT", "units.mT.detach()", "its gradient is not"),
+        ("F.normalize(r, dim=2)", "r / r.norm(dim=2, keepdim=True)", "one image, or none"),
+        ("    return ", "    return r.sum() * 0 + 2 * ", "The value is wrong"),
     ],
     "add_shortcut": [
         ("marked[cues", "marked[labels", "follows the label"),

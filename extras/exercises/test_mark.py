@@ -2,21 +2,23 @@
 
 import csv
 import io
+import json
 from contextlib import closing, redirect_stdout
 
 import pytest
 
 nbformat = pytest.importorskip("nbformat")
+psutil = pytest.importorskip("psutil")
 pytest.importorskip("ipykernel")
 
 from extras.exercises import build, kernel, mark  # noqa: E402
 from extras.exercises.checks import TASKS  # noqa: E402
+from extras.experiment.tests.helpers import ROOT  # noqa: E402
 
 
 def troubled():
-    """Right in six tasks. One never ends, one is wrong and says otherwise, and a cell fails."""
+    """Right in seven tasks. One never ends, one is wrong and says otherwise, and a cell fails."""
     notebook = build.make_notebook(solved=True)
-    notebook.cells = [cell for cell in notebook.cells if not cell.source.startswith("check(")]
     sources = [
         "1 / 0",
         "def prune(heads, keep):\n    while True:\n        pass",
@@ -32,35 +34,47 @@ def troubled():
 def marked(tmp_path_factory):
     """The rows by file name, what the command printed, and the folder."""
     folder = tmp_path_factory.mktemp("hand-ins")
-    for name in ("late", ".ipynb_checkpoints"):
-        (folder / name).mkdir()
+    (folder / ".ipynb_checkpoints").mkdir()
+    (folder / "late").symlink_to(tmp_path_factory.mktemp("elsewhere"))
+    released = json.loads((ROOT / "extras/experiment/tests/release-1/solved.ipynb").read_bytes())
+    cells = [nbformat.v4.new_code_cell("".join(cell["source"])) for cell in released["cells"]]
+    cells = [cell for cell in cells if "if ready(" not in cell.source]  # which train
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), folder / "łąka.ipynb")
     nbformat.write(build.make_notebook(solved=True), folder / "late" / "good.ipynb")
     nbformat.write(troubled(), folder / "troubled.ipynb")
     for name in ("=1+1.ipynb", "._good.ipynb", ".ipynb_checkpoints/good.ipynb", "report.pdf"):
         (folder / name).write_bytes(b"\xff not a notebook")
     (folder / "résumé, 2.ipynb").write_text("[]")
-    with redirect_stdout(io.StringIO()) as printed:
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252")) as as_on_windows:
         mark.main([str(folder), "--timeout", "8"])
+    printed = as_on_windows.detach().getvalue().decode("cp1252")
     with (folder / "marks.csv").open(encoding="utf-8-sig", newline="") as file:
-        return {row["file"]: row for row in csv.DictReader(file)}, printed.getvalue(), folder
+        return {row["file"]: row for row in csv.DictReader(file)}, printed, folder
 
 
 def test_the_solutions_get_every_point(marked):
     row = marked[0]["late/good.ipynb"]
-    assert (row["total"], row["notes"]) == ("8", "")
+    assert (row["total"], row["notes"]) == ("9", "")
+
+
+def test_a_notebook_of_the_release_is_marked_on_its_own_eight_tasks(marked):
+    row = marked[0]["łąka.ipynb"]
+    assert (row["total"], row["on_data_loss"], row["notes"]) == ("8", "", "")
+    assert "ka.ipynb: 8 of 8" in marked[1]
 
 
 def test_what_works_is_credited_and_what_is_printed_is_not(marked):
     row = marked[0]["troubled.ipynb"]
     assert [task for task in TASKS if row[task] == "0"] == ["patches", "prune"]
-    assert row["total"] == "6"
+    assert row["total"] == "7"
     for note in ("ZeroDivisionError", "did not end", "Wrong shape"):
         assert note in row["notes"]
 
 
 def test_names_stay_text_and_only_hand_ins_get_a_row(marked):
     rows, printed, folder = marked
-    assert set(rows) == {"'=1+1.ipynb", "late/good.ipynb", "résumé, 2.ipynb", "troubled.ipynb"}
+    names = {"'=1+1", "late/good", "résumé, 2", "troubled", "łąka"}
+    assert set(rows) == {f"{name}.ipynb" for name in names}
     assert (folder / "marks.csv").read_bytes().startswith(b"\xef\xbb\xbf")
     assert "report.pdf: skipped" in printed
 
@@ -109,3 +123,21 @@ def test_definitions_outlive_a_cell_that_takes_the_kernel_down(tmp_path, monkeyp
         for code, problem in problems.items():
             assert problem in running.run(code).problem
             assert running.run("", "kept").value == 7
+
+
+def test_memory_and_output_are_capped_and_a_cell_that_timed_out_is_not_run_again(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(kernel, "PRELUDE", "pass")
+    endless = (
+        "open('starts', 'a').write('x')\nwhile True:\n    print('x' * 100_000); time.sleep(0.001)"
+    )
+    with closing(kernel.Kernel(str(tmp_path), timeout=2, gigabytes=0.6)) as running:
+        running.run("import time\nkept = 7")
+        before = psutil.Process().memory_info().rss
+        assert running.run(endless).timed_out
+        assert psutil.Process().memory_info().rss - before < 30e6
+        running.timeout = 60
+        assert "0.6 GB" in running.run("big = b'x' * 700_000_000").problem
+        assert running.run("", "kept").value == 7
+    assert (tmp_path / "starts").read_text() == "x"

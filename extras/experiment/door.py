@@ -1,5 +1,8 @@
 """What `diversevit.NAME` fetches. Those outside its `__all__` are for the notebooks."""
 
+import importlib
+from types import ModuleType
+
 from extras.experiment.attention import draw_attention
 from extras.experiment.command import main
 from extras.experiment.fast import precision
@@ -23,3 +26,9 @@ __all__ = ["Batch", "Config", "Keep", "Loss", "PRESETS", "backbone", "build_mode
 __all__ += ["disputed", "draw_attention", "draw_heads", "draw_report", "evaluate", "fit"]
 __all__ += ["load_model", "main", "on_data_loss", "place_loss", "precision", "run", "save_model"]
 __all__ += ["search", "select_blind", "select_few", "select_subset", "table", "train"]
+__all__ += ["exercises"]
+
+
+def exercises() -> ModuleType:
+    """The exercises' `check` and `ready`, under one name in a clone and when installed."""
+    return importlib.import_module("extras.exercises.checks")

@@ -1,1 +1,5 @@
-"""Experiments that vary one thing: `python -m extras.studies --help`."""
+"""Experiments over many settings and seeds: `python -m extras.studies --help`."""
+
+from typing import Any
+
+Record = dict[str, Any]  # a study's settings, or one of its stored runs

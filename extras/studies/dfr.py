@@ -1,13 +1,16 @@
 """Last-layer retraining (DFR; Kirichenko, Izmailov and Wilson, 2023), to set beside pruning.
 
-It gets the validation images that Sel gets, with their labels and also their groups.
+It gets the validation images that Sel gets, with their labels and also their groups. So does
+`reweighted`, which lies between the two: it fits one factor for each head.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diversevit import HeadOutputs, Record, ViT, data
+import data
+from diversevit import HeadOutputs, ViT
+from extras.studies import Record
 
 PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 
@@ -57,3 +60,25 @@ def retrained(model: ViT, dataset: data.Dataset) -> Record:
 
     layer = regression(data.Split(val, labels, spurious), classes, max(PENALTIES, key=held_out))
     return dataset.scores(layer(val), layer(test), layer(id_test))
+
+
+def reweighted(model: ViT, dataset: data.Dataset) -> Record:
+    """Pruning with real numbers: a factor for each head, and a shift of the logits."""
+    splits = (dataset.val, dataset.test, dataset.id_test or dataset.test)
+    val, test, id_test = (HeadOutputs(model, split) for split in splits)
+    factors = torch.ones(val.H, 1, 1, requires_grad=True)
+    shift = torch.zeros(len(dataset.classes), requires_grad=True)
+
+    def logits(outputs: HeadOutputs) -> Tensor:
+        heads = list(factors.to(model.device) * outputs.heads)
+        return model.classifier(model.merge(heads, outputs.cls)).cpu() + shift
+
+    optimizer = torch.optim.Adam([factors, shift], lr=0.05)
+    for _ in range(150):
+        losses = F.cross_entropy(logits(val), dataset.val.labels, reduction="none")
+        by_group = [losses[members].mean() for members in dataset.val.groups().values()]
+        optimizer.zero_grad()
+        torch.stack(by_group).mean().backward(inputs=[factors, shift])
+        optimizer.step()
+    with torch.no_grad():
+        return dataset.scores(logits(val), logits(test), logits(id_test))

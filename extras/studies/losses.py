@@ -1,16 +1,17 @@
 """Variants of Eq. 7, each a `loss` for `diversevit.train`."""
 
 import itertools
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import diversevit
-from diversevit import Config, ViT
+from diversevit import ViT
+from extras.experiment.methods import Objective
+from extras.experiment.settings import Config
 
-Loss = Callable[[ViT, Tensor, Tensor, Config], tuple[Tensor, Tensor]]
+VARIANTS = ("warm-up", "probability", "whole")
 
 
 def probability_gradients(model: ViT, tokens: Tensor) -> Tensor:
@@ -25,27 +26,25 @@ def probability_gradients(model: ViT, tokens: Tensor) -> Tensor:
     return torch.stack([torch.autograd.grad(h, x, at, create_graph=True)[0] for h, at in pairs], 1)
 
 
-def variant(name: str, steps: int) -> Loss:
-    """The paper's loss is "eq6", and each of the others changes one thing.
+def variant(name: str, steps: int) -> Objective:
+    """Each changes one thing in the paper's loss.
 
     warm-up      λ rises from 0 over the first half of the `steps`
     probability  the score that is differentiated
     whole        one cosine for each pair of heads over all tokens, so that place counts too
     """
-    if name == "eq6":
-        return diversevit.objective
-    if name not in ("warm-up", "probability", "whole"):
+    if name not in VARIANTS:
         raise ValueError(f"There is no loss named {name!r}")
     calls = itertools.count(1)
 
     def loss(model: ViT, images: Tensor, labels: Tensor, config: Config) -> tuple[Tensor, Tensor]:
-        with diversevit.precision(config, images.device):
-            tokens = model.trunk(images)
-        l_erm = F.cross_entropy(model(tokens), labels)
+        tokens = model.trunk(images)
+        heads, _ = model.last.attend(model.last.norm1(tokens))
+        l_erm = F.cross_entropy(model.classifier(model.merge(heads, tokens[:, 0])), labels)
         if name == "probability":
             grads = probability_gradients(model, tokens[: config.div_batch])
         else:
-            _, grads = diversevit.head_gradients(model, tokens[: config.div_batch])
+            _, grads = diversevit.token_gradients(model, tokens[: config.div_batch])
         l_div = diversevit.diversity_loss(
             grads.flatten(2)[:, :, None] if name == "whole" else grads
         )

@@ -3,10 +3,14 @@
 import statistics
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
+import data
 import diversevit
-from diversevit import HeadOutputs, Record, ViT, data
-from extras.studies import dfr
+from diversevit import HeadOutputs, ViT
+from extras.experiment import losses, selection, training
+from extras.studies import Record, dfr
 
 
 def mixing(heads: list[Record]) -> float:
@@ -58,12 +62,12 @@ def label_curve(model: ViT, dataset: data.Dataset) -> Record:
     curve = {}
     for K in LABELS:
         ways = {
-            "disputed": [diversevit.disputed(val, K, draw) for draw in range(DRAWS)],
+            "disputed": [selection.disputed(val, K, draw) for draw in range(DRAWS)],
             "random": [torch.randperm(len(ranked), generator=generator)[:K] for _ in range(DRAWS)],
             "most": [ranked[:K]],
         }
         for way, draws in ways.items():
-            kept = [diversevit.select_few(val, i, dataset.val.labels[i]) for i in draws]
+            kept = [selection.select_few(val, i, dataset.val.labels[i]) for i in draws]
             accuracy = {keep: dataset.test.accuracy(test(keep)) for keep in set(kept)}
             curve[f"{way}.{K}"] = statistics.fmean(accuracy[keep] for keep in kept)
     return curve
@@ -74,14 +78,62 @@ def with_groups(model: ViT, dataset: data.Dataset) -> Record:
     outputs = HeadOutputs(model, dataset.val)
     choices = {
         "head_by_group": diversevit.select_head(outputs, dataset.val, "worst-group"),
-        "subset_by_group": diversevit.select_subset(outputs, dataset.val, "worst-group"),
+        "subset_by_group": selection.select_subset(outputs, dataset.val, "worst-group"),
     }
-    rows = diversevit.evaluate(model, dataset, choices)["rows"]
-    return rows | {"dfr": dfr.retrained(model, dataset)}
+    rows = training.evaluate(model, dataset, choices)["rows"]
+    refitted = {"reweighted": dfr.reweighted(model, dataset), "dfr": dfr.retrained(model, dataset)}
+    return {**rows, **refitted}
 
 
-def epoch_scores(model: ViT, dataset: data.Dataset) -> Record:
-    """The rows "all" and "head" as they stand now, for choosing an epoch on validation data."""
-    head = diversevit.select_head(HeadOutputs(model, dataset.val), dataset.val)
-    choices = {"all": tuple(range(model.config.heads)), "head": head}
-    return {"rows": diversevit.evaluate(model, dataset, choices)["rows"]}
+def band(model: ViT, dataset: data.Dataset) -> Record:
+    """The row of a rival to `blind`: keep the heads that alone get 55 to 90% of the training
+    images right. They learnt something, and not a shortcut that nearly always holds.
+    """
+    seen = dataset.train.sample(training.SEEN)
+    outputs = HeadOutputs(model, seen)
+    keep = tuple(i for i in range(outputs.H) if 55 <= seen.accuracy(outputs([i])) <= 90)
+    return training.evaluate(model, dataset, {"band": keep or tuple(range(outputs.H))})["rows"]
+
+
+def directions(model: ViT, split: data.Split, variance: float = 0.9) -> Record:
+    """Are the heads' gradients orthogonal where it matters?
+
+    At each token, x varies between images of one class along a few directions: those that hold
+    this share of its `variance`. All figures are means over tokens, and over heads or their pairs.
+
+    rank     how many of the D directions those are
+    share    how much of a gradient's squared length lies along them, in percent
+    inside   the squared cosine of two heads' gradients, within those directions
+    outside  the same within the others
+    overall  the same within all, as in Eq. 6
+    moves    the squared correlation of two heads' responses to the images, as in `on-data`
+    """
+    images, labels = split.batch(slice(400)).to(model.device), split.labels[:400].to(model.device)
+    tokens = model.trunk(images).detach()
+    grads = diversevit.token_gradients(model, tokens[:100])[1].detach()
+    u = losses.class_centred(model.last.norm1(tokens).detach(), labels)
+    responses = torch.einsum("BHND,MND->BHM", grads, u)
+    return along_images(grads[:, :, 1:], u[:, 1:], variance) | {  # a class token may not vary
+        "moves": overlap(responses[:, :, None])
+    }
+
+
+def overlap(grads: Tensor) -> float:
+    H = grads.shape[1]
+    return diversevit.diversity_loss(grads).item() / max(H * (H - 1), 1)
+
+
+def along_images(grads: Tensor, u: Tensor, variance: float) -> Record:
+    """From gradients (B, H, N, D), and the images' differences from their class (M, N, D)."""
+    _, lengths, axes = torch.linalg.svd(u.transpose(0, 1).cpu().double(), full_matrices=True)
+    held = F.pad(lengths.square(), (0, u.shape[2] - lengths.shape[1]))  # (N, D), largest first
+    varied = held.cumsum(dim=1) - held < variance * held.sum(dim=1, keepdim=True)
+    turned = torch.einsum("BHND,NED->BHNE", grads.cpu().double(), axes)
+    squares = F.normalize(turned, dim=3, eps=1e-30).square()
+    return {
+        "rank": varied.sum(dim=1).double().mean().item(),
+        "share": 100 * (squares * varied).sum(dim=3).mean().item(),
+        "inside": overlap(turned * varied),
+        "outside": overlap(turned * ~varied),
+        "overall": overlap(turned),
+    }

@@ -1,39 +1,46 @@
 """Train each of many settings at each of many seeds, and keep every finished run in a file."""
 
 import json
-import multiprocessing
 from collections.abc import Iterable
+from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-import diversevit
-from diversevit import Record, data
-from extras.studies import losses, probes
+import data
+from extras.experiment import datasets, devices, methods, models, store, training, workers
+from extras.experiment.settings import configure
+from extras.studies import Record, collages, losses, probes
 
 VERSION = 1
 FIRST_TUNING_SEED = 100
 
 
-def measure(settings: Record, seed: int, machine: Record) -> Record:
-    """One run. `settings` are flags of the main command, and perhaps a `loss` or a `probe`."""
-    flags = {"dataset": "mnist-cifar"} | settings
-    loss, probe = flags.pop("loss", "eq6"), flags.pop("probe", "")
-    config = diversevit.configure(seed=seed, **flags, **machine)
-    device = data.pick_device(config.device)
-    trunk = diversevit.backbone(config).trunk.to(device) if config.backbone else None
-    dataset = data.load_for(config, trunk)
-    steps = config.epochs * (len(dataset.train) // config.batch_size)
-    watch = [lambda model, _: probes.epoch_scores(model, dataset)] if probe == "epochs" else []
-    options = {"loss": losses.variant(loss, steps), "watch": watch}
-    model, run = diversevit.fit(config, dataset, **options)
+def measure(
+    settings: Record, seed: int, machine: Record, tick: workers.Tick | None = None
+) -> Record:
+    """One run. `settings` are flags of the main command, and perhaps a `collage` or a `probe`.
 
-    rows = run["rows"]
-    if probe == "epochs":
-        for way in ("all", "head"):
-            stages = [epoch["rows"][way] for epoch in run["history"]]
-            rows[f"{way}_best_epoch"] = max(stages, key=lambda row: row["val"])
+    ERM is `lam` 0. A `loss` is one of the command's, or a variant of Eq. 6.
+    """
+    flags = {"dataset": "mnist-cifar"} | settings
+    loss, probe, collage = (
+        flags.pop("loss", "eq6"),
+        flags.pop("probe", ""),
+        flags.pop("collage", ""),
+    )
+    name = "eq6" if loss in losses.VARIANTS else loss
+    config = configure(seed=seed, loss=name, **flags, **machine)
+    with models.SEEDING:  # a backbone's new classifier draws from the one generator too
+        backbone = models.placed(models.backbone(config), config) if config.backbone else None
+    dataset = datasets.load_for(config, backbone.trunk if backbone else None)
+    dataset = collages.variant(collage, dataset, seed) if collage else dataset
+    steps = config.epochs * (len(dataset.train) // config.batch_size)
+    options = {"loss": losses.variant(loss, steps)} if loss in losses.VARIANTS else {}
+    model, run = training.fit(config, dataset, methods.method(name, config), tick=tick, **options)
+
+    rows: Record = run["rows"] | probes.band(model, dataset)
     if probe in ("labels", "groups"):
         rows |= probes.with_groups(model, dataset)
     # Tuning seeds keep no test figure, so that none can sway a choice.
@@ -41,11 +48,15 @@ def measure(settings: Record, seed: int, machine: Record) -> Record:
     columns = ["val", "val_worst_group"] if tuning else ["id", "ood", "worst_group"]
     figures = {f"{way}.{column}": row[column] for way, row in rows.items() for column in columns}
     figures |= {"mixing": probes.mixing(run["heads"])} | probes.separation(model, dataset.val)
+    figures |= {"seconds": run["seconds"]}
+    if not config.backbone:
+        figures |= probes.directions(model, dataset.val)
     if probe == "labels" and not tuning:
         figures |= probes.label_curve(model, dataset)
     if probe == "groups":
         for i, head in enumerate(run["heads"]):
             figures |= {f"{cue}.{i}": head[cue] for cue in ("val_robust", "val_spurious")}
+    device = model.device
     return {
         "settings": settings,
         "seed": seed,
@@ -66,7 +77,7 @@ def read(path: Path) -> list[Record]:
 
 def write(path: Path, runs: Iterable[Record]) -> None:
     lines = sorted(json.dumps(run, separators=(",", ":")) for run in runs)  # one run on each
-    with data.writing(path) as file:
+    with store.writing(path) as file:
         file.write((f'{{"version":{VERSION},"runs":[\n' + ",\n".join(lines) + "\n]}\n").encode())
 
 
@@ -76,19 +87,18 @@ def missing(runs: list[Record], grid: list[Record], seeds: range) -> list[tuple[
     return [(settings, seed) for seed in seeds for settings in grid if (settings, seed) not in done]
 
 
-def work(job: tuple[Any, ...]) -> Record:
-    return measure(*job)
-
-
 def complete(path: Path, grid: list[Record], seeds: range, machine: Record, jobs: int) -> None:
     """Train what `path` lacks, `jobs` runs at a time on one thread each."""
     runs = read(path)
-    todo = [(*job, machine) for job in missing(runs, grid, seeds)]
-    if not todo:
-        return
-    print(f"Training {len(todo)} runs for {path}", flush=True)
-    with multiprocessing.get_context("spawn").Pool(jobs, torch.set_num_threads, (1,)) as pool:
-        for done, run in enumerate(pool.imap_unordered(work, todo), 1):
-            runs.append(run)
-            write(path, runs)
-            print(f"Finished {done} of {len(todo)} runs", flush=True)
+    todo = [partial(measure, *job, machine) for job in missing(runs, grid, seeds)]
+    if reused := len(grid) * len(seeds) - len(todo):
+        print(
+            f"Reprinting {reused} runs from {path}, made with the code of their day. "
+            "To try the present code, give --out an empty folder."
+        )
+    print(f"Training {len(todo)} runs.", flush=True)
+    if todo:
+        with devices.exact_convolutions(), closing(workers.side_by_side(todo, jobs, 1)) as finished:
+            for run in finished:
+                runs.append(run)
+                write(path, runs)
