@@ -1,1 +1,1 @@
-"""What builds on diversevit.py and data.py: exercises, studies and the benchmark."""
+"""What builds on diversevit.py and data.py: the tool, exercises, studies, the benchmark."""

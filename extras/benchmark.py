@@ -6,6 +6,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,9 +16,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+import data
 import diversevit
-from diversevit import Config, data
 from extras import literal
+from extras.experiment import devices, fast, models, terminal, training
+from extras.experiment.settings import Config, configure
 
 Step = Callable[[], Any]
 
@@ -31,7 +34,7 @@ def noise(n: int) -> data.Dataset:
 
 def set_up(config: Config) -> tuple[diversevit.ViT, torch.Tensor, torch.Tensor]:
     dataset = noise(config.batch_size)
-    model = diversevit.build_model(config, dataset)
+    model = models.build_model(config, dataset)
     images = dataset.train.batch(slice(None))
     return model, images.to(model.device), dataset.train.labels.to(model.device)
 
@@ -42,19 +45,27 @@ def disagreement(config: Config, baseline: Any = literal.objective) -> float:
     model, images, labels = set_up(config)
     found = []
     for objective in (diversevit.objective, baseline):
-        loss, _ = objective(model, images, labels, config)
+        with fast.accelerated(model, config) if objective is not baseline else nullcontext():
+            loss, _ = objective(model, images, labels, config)
         grads = torch.autograd.grad(loss, list(model.parameters()))
         found.append((loss.detach(), torch.cat([grad.flatten() for grad in grads])))
     return max(((a - b).norm() / b.norm()).item() for a, b in zip(*found, strict=True))
 
 
-def training_step(config: Config, objective: Any = diversevit.objective) -> Step:
+def training_step(config: Config, objective: Any = diversevit.objective, without: str = "") -> Step:
+    """As the command takes it, but `without` the forms of "forward", of "attend", or of "both"."""
     model, images, labels = set_up(config)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    swaps = [
+        (module, name, form)
+        for module, name, form in fast.forms(model, config)
+        if module is model.trunk or without not in (name, "both")  # the trunk's is its precision
+    ]
 
     def step() -> None:
         optimizer.zero_grad()
-        objective(model, images, labels, config)[0].backward()
+        with fast.swapped(swaps):
+            objective(model, images, labels, config)[0].backward()
         optimizer.step()
 
     return step
@@ -100,7 +111,7 @@ def matmul_rate(config: Config, device: torch.device) -> float:
     """Operations in a millisecond, on a large product in the trunk's precision."""
     n = 8192 if device.type == "cuda" else 1536
     a = torch.randn(n, n, device=device)
-    with diversevit.precision(config, device):
+    with fast.precision(config, device):
         a = a @ torch.eye(n, device=device)  # now in that precision
     return 2 * n**3 / min(timings({"": lambda: a @ a}, 5, device)[""])
 
@@ -123,14 +134,14 @@ def compare(config: Config, rounds: int, device: torch.device) -> None:
         raise SystemExit("The two forms disagree, so their times cannot be compared.")
     whole = replace(config, div_batch=config.batch_size)
     configs = {"literal Div": replace(whole, bfloat16=False)}
-    if isinstance(diversevit.precision(config, device), torch.autocast):
+    if isinstance(fast.precision(config, device), torch.autocast):
         configs["Div, whole batch, float32"] = replace(whole, bfloat16=False)
         configs["ERM, float32"] = replace(whole, bfloat16=False, lam=0)
     if config.div_batch < config.batch_size:
         configs["Div, whole batch"] = whole
     configs |= {"Div": config, "ERM": replace(config, lam=0)}
     steps = {
-        name: training_step(c, literal.objective if "literal" in name else diversevit.objective)
+        name: training_step(c, literal.objective, "both") if "literal" in name else training_step(c)
         for name, c in configs.items()
     }
     times = timings(steps, rounds, device)
@@ -146,6 +157,17 @@ def compare(config: Config, rounds: int, device: torch.device) -> None:
     print(f"Div over ERM: {ratio(times['Div'], times['ERM']):.2f}")
 
 
+def plain_and_fast(config: Config, rounds: int, device: torch.device) -> None:
+    """What the two files' plain blocks cost, as a multiple of the command's Div step."""
+    parts = {"forward": "earlier blocks", "attend": "last block", "both": "all blocks"}
+    for rough in dict.fromkeys([False, fast.has_bfloat16(config, device)]):
+        each = replace(config, bfloat16=rough)
+        steps = {part: training_step(each, without=part) for part in ("", *parts)}
+        times = timings(steps, rounds, device)
+        costs = [f"{words} {ratio(times[part], times['']):.2f}" for part, words in parts.items()]
+        print(f"In {'bfloat16' if rough else 'float32'}, plain costs: {', '.join(costs)}")
+
+
 def scaling(config: Config, rounds: int, device: torch.device) -> None:
     steps = {f"{H} heads": training_step(replace(config, heads=H)) for H in (2, 4, 8, 16)}
     for patch in (16, 8, 4, 2):
@@ -157,8 +179,8 @@ def scaling(config: Config, rounds: int, device: torch.device) -> None:
     epochs: dict[str, Step] = {}
     for n in (1000, 10_000):
         dataset, one = noise(n), replace(config, epochs=1)
-        model = diversevit.build_model(one, dataset)
-        epochs[f"an epoch of {n:,} images"] = partial(diversevit.train, model, dataset.train, one)
+        model = models.build_model(one, dataset)
+        epochs[f"an epoch of {n:,} images"] = partial(training.train, model, dataset.train, one)
     for name, times in timings(epochs, 3, device).items():
         print(f"{name:28}{summary(times)}")
 
@@ -171,14 +193,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.rounds < 2:
         parser.error("--rounds must be at least 2")
-    with data.plain_errors():
-        device = data.pick_device(args.device)
+    with terminal.plain_errors():
+        device = devices.pick_device(args.device)
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}")
-        configure = partial(diversevit.configure, dataset="mnist-cifar", device=args.device)
-        compare(configure(preset="paper"), args.rounds, device)
-        compare(configure(), 4 * args.rounds, device)
-        scaling(configure(), args.rounds, device)
+        for preset, rounds in (("paper", args.rounds), ("quick", 4 * args.rounds)):
+            config = configure(dataset="mnist-cifar", preset=preset, device=args.device)
+            compare(config, rounds, device)
+            plain_and_fast(config, rounds, device)
+        scaling(config, args.rounds, device)
 
 
 if __name__ == "__main__":

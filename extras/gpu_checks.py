@@ -1,44 +1,76 @@
-"""Everything that needs a CUDA device, in order: tests, both commands, benchmark, Table 1."""
+"""Everything that needs a CUDA device: tests, both commands, benchmark, the paper's Table 1.
+
+It stops after --minutes, and the same command goes on from there.
+"""
 
 import argparse
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from diversevit import data
+import data
+from extras.experiment import devices, terminal
+from extras.experiment.settings import COLLAGES
 
 
-def timed(*words: str) -> float:
-    print("\n$ python", *words, flush=True)
-    start = time.perf_counter()
-    if subprocess.run([sys.executable, *words], check=False).returncode:
-        sys.exit("That check failed.")
-    return time.perf_counter() - start
+def pieces(cache: str, out: Path, seeds: str) -> dict[str, list[str]]:
+    """Python's arguments for each. Those that train go on from their last finished epoch."""
+
+    def command(name: str, dataset: str, *flags: str) -> dict[str, list[str]]:
+        where = ["--data", cache, "--out", str(out / name)]
+        return {name: ["diversevit.py", "--dataset", dataset, *where, *flags]}
+
+    found = {"tests": ["-m", "pytest", "-q", "extras/experiment/tests/test_devices.py"]}
+    for dataset in COLLAGES:
+        for device in ("cuda", "cpu"):
+            found |= command(f"{dataset}-{device}", dataset, "--device", device)
+    for jobs in ("1", "4"):  # which of these is faster should be the default on a GPU
+        found |= command(f"jobs-{jobs}", "shapes", "--device=cuda", "--seeds=4", "--jobs", jobs)
+    found["benchmark"] = ["-m", "extras.benchmark", "--device", "cuda"]
+    for rate in ("1e-3", "1e-4"):
+        flags = ["--device=cuda", "--preset=paper", "--lr", rate, "--seeds", seeds]
+        found |= command(f"paper-{rate}", "mnist-cifar", *flags)
+    return found
 
 
-def main() -> None:
+def go_on(todo: dict[str, list[str]], out: Path, seconds: float) -> bool:
+    """Run the pieces that have left no log in `out`. Says whether all are done."""
+    out.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + seconds
+    for name, words in todo.items():
+        if (log := out / f"{name}.txt").exists():
+            continue
+        print("\n$ python", *words, flush=True)
+        start = time.monotonic()
+        try:
+            done = subprocess.run(
+                [sys.executable, *words], stdout=subprocess.PIPE, timeout=deadline - start
+            )
+        except subprocess.TimeoutExpired:
+            return False
+        report = done.stdout + f"This call took {time.monotonic() - start:.0f} s.\n".encode()
+        print(report.decode(errors="replace"), end="")
+        if done.returncode:
+            sys.exit(f"The check {name!r} failed.")
+        log.write_bytes(report)
+    return True
+
+
+def main(argv: Sequence[str] | None = None) -> None:
     defaults = argparse.ArgumentDefaultsHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=defaults)
     parser.add_argument("--data", default=data.CACHE, help="the folder with mnist-cifar.npz")
     parser.add_argument("--out", default="runs/gpu-checks", help="the folder for results")
     parser.add_argument("--seeds", default="10", help="how many seeds of the paper's setting")
-    args = parser.parse_args()
-    with data.plain_errors():
-        data.pick_device("cuda")
-
-    timed("-m", "pytest", "-q", "test_diversevit.py")
-    for dataset in data.COLLAGES:
-        seconds = {}
-        for device in ("cuda", "cpu"):
-            out = Path(args.out, f"{dataset}-{device}")
-            flags = ["--dataset", dataset, "--data", args.data, "--device", device]
-            timed("diversevit.py", *flags, "--out", str(out))
-            seconds[device] = sum(run["seconds"] for run in data.read_results(out)["runs"])
-        print(f"\nTraining took {seconds['cuda']:.0f} s on CUDA, {seconds['cpu']:.0f} s on the CPU")
-    timed("-m", "extras.benchmark", "--device", "cuda")
-    flags = ["--data", args.data, "--device", "cuda", "--seeds", args.seeds, "--out", args.out]
-    timed("-m", "extras.studies", "paper", *flags)
+    parser.add_argument("--minutes", type=float, default=0, help="stop after so many; 0 is never")
+    args = parser.parse_args(argv)
+    with terminal.plain_errors():
+        devices.pick_device("cuda")
+        out, seconds = Path(args.out), 60 * args.minutes or 1e6
+        finished = go_on(pieces(args.data, out, args.seeds), out, seconds)
+    print("\nAll checks are done." if finished else "\nTime is up. The same command goes on.")
 
 
 if __name__ == "__main__":

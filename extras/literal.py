@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diversevit import Block, Config, ViT
+from diversevit import Block, Recipe, ViT
 
 
 def all_heads(block: Block, x: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ def one_head(block: Block, x: Tensor, i: int) -> Tensor:
     return (q / math.sqrt(block.d) @ k.mT).softmax(dim=-1) @ v  # (B, N, d)
 
 
-def objective(model: ViT, images: Tensor, labels: Tensor, config: Config) -> tuple[Tensor, Tensor]:
+def objective(model: ViT, images: Tensor, labels: Tensor, config: Recipe) -> tuple[Tensor, Tensor]:
     """`diversevit.objective` for a model without Q, K, V biases, on whole patches and batches."""
     trunk, last = model.trunk, model.last
     patches = trunk.embed((images - trunk.mean) / trunk.std).flatten(2).mT

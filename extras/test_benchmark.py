@@ -7,6 +7,7 @@ import torch
 
 import diversevit
 from extras import benchmark, literal
+from extras.experiment import fast
 
 CPU = torch.device("cpu")
 
@@ -43,3 +44,14 @@ def test_the_comparison_prints_each_form_once(capsys, monkeypatch, has_bfloat16)
     in_float32 = ["Div, whole batch, float32", "ERM, float32"] * has_bfloat16
     assert forms == ["literal Div", *in_float32, "Div, whole batch", "Div", "ERM"]
     assert "Div over ERM" in printed
+
+
+def test_a_step_without_a_form_does_not_call_it(monkeypatch):
+    calls, query_side = [], fast.query_side
+    monkeypatch.setattr(fast, "query_side", lambda *x: calls.append(1) or query_side(*x))
+    config = diversevit.configure(batch_size=4, div_batch=4, dim=8, device="cpu")
+    for without, expected in (("", 1), ("forward", 1), ("attend", 0), ("both", 0)):
+        step = benchmark.training_step(config, without=without)
+        calls.clear()
+        step()
+        assert len(calls) == expected

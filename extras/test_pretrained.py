@@ -37,7 +37,7 @@ def test_a_folder_of_weights_trains_the_last_block_alone(tmp_path):
             (tmp_path / "images" / split / colour).mkdir(parents=True)
             Image.new("RGB", (30, 20), colour).save(tmp_path / "images" / split / colour / "a.png")
     folders = {"dataset": str(tmp_path / "images"), "data": str(tmp_path), "out": str(tmp_path)}
-    dv.run(dv.configure(backbone=weights, image_size=28, **folders))
+    dv.run(dv.configure(backbone=weights, image_size=28, epochs=3, **folders))
 
     before = dv.ViT.from_pretrained(DINO, image_size=(28, 28)).state_dict()
     after = dv.load_model(tmp_path / "seed0-div.pt").state_dict()

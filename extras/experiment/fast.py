@@ -124,17 +124,20 @@ def swapped(swaps: list[Swap]) -> Iterator[None]:
             delattr(module, name)
 
 
-def accelerated(model: ViT, config: Config) -> AbstractContextManager[None]:
-    """Within this, the model runs the faster forms.
-
-    Not so the two files' own model in float32: there they gain little, and the plain blocks give
-    `table_1`'s numbers digit for digit.
+def forms(model: ViT, config: Config) -> list[Swap]:
+    """None for the two files' own model in float32: there they gain little, and the plain blocks
+    give `table_1`'s numbers digit for digit.
     """
     rough = has_bfloat16(config, model.device)
     if not rough and replace(model.config, image_size=QUICK.image_size) == QUICK:
-        return nullcontext()
+        return []
     swaps = checked_form(model.last, "attend", query_side) if type(model.last) is Block else []
     if not getattr(config, "backbone", ""):  # whose trunk has run already
         swaps += trunk_forms(model.trunk)
         swaps += [(model.trunk, "forward", partial(in_16_bits, model.trunk))] * rough
-    return swapped(swaps)
+    return swaps
+
+
+def accelerated(model: ViT, config: Config) -> AbstractContextManager[None]:
+    """Within this, the model runs the faster forms."""
+    return swapped(forms(model, config))

@@ -43,7 +43,7 @@ def train(
     if resume and resume.exists():
         saved = store.read_checkpoint(resume)
         with data.reading(resume):
-            model.load_state_dict(saved["weights"])
+            model.load_state_dict(model.state_dict() | saved["weights"])
             optimizer.load_state_dict({**optimizer.state_dict(), "state": saved["optimizer"]})
             history = saved["history"]
 
@@ -78,6 +78,8 @@ def train(
             losses.clear()
             if resume:
                 weights, state = model.state_dict(), optimizer.state_dict()["state"]
+                if getattr(config, "backbone", ""):  # whose frozen trunk is nine tenths of the weights
+                    weights = {k: v for k, v in weights.items() if not k.startswith("trunk.")}
                 store.write_checkpoint(resume, weights=weights, optimizer=state, history=history)
     line.close()
     model.eval()

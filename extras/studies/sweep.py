@@ -48,7 +48,6 @@ def measure(
     columns = ["val", "val_worst_group"] if tuning else ["id", "ood", "worst_group"]
     figures = {f"{way}.{column}": row[column] for way, row in rows.items() for column in columns}
     figures |= {"mixing": probes.mixing(run["heads"])} | probes.separation(model, dataset.val)
-    figures |= {"seconds": run["seconds"]}
     if not config.backbone:
         figures |= probes.directions(model, dataset.val)
     if probe == "labels" and not tuning:
