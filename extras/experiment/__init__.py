@@ -3,7 +3,7 @@
 the way in     door, data_door (the names), command, samples (the two commands), settings
 the run        run, methods, losses, controls, layers, training, selection, workers, fast, devices
 its files      records, results, digests, store, models, export, scoring
-what it shows  table, report, attention, terminal
+what it shows  table, report, attention, diagram, terminal
 users' data    datasets, folders, listing, metadata, images, rows, tensors
 their weights  pretrained, authors
 """

@@ -5,6 +5,7 @@ from types import ModuleType
 
 from extras.experiment.attention import draw_attention
 from extras.experiment.command import main
+from extras.experiment.diagram import draw_method
 from extras.experiment.fast import precision
 from extras.experiment.losses import Batch, Loss, on_data_loss, place_loss
 from extras.experiment.models import backbone, build_model, load_model, save_model
@@ -26,7 +27,7 @@ __all__ = ["Batch", "Config", "Keep", "Loss", "PRESETS", "backbone", "build_mode
 __all__ += ["disputed", "draw_attention", "draw_heads", "draw_report", "evaluate", "fit"]
 __all__ += ["load_model", "main", "on_data_loss", "place_loss", "precision", "run", "save_model"]
 __all__ += ["search", "select_blind", "select_few", "select_subset", "table", "train"]
-__all__ += ["exercises"]
+__all__ += ["draw_method", "exercises"]
 
 
 def exercises() -> ModuleType:

@@ -27,9 +27,9 @@ LEAST_STEPS = 300  # for users' data, whatever its size
 PRESETS: dict[str, Settings] = {
     "quick": {},
     "brief": dict(epochs=3, lr=4e-3, lam=1.0),
-    "strong": dict(loss="eq6,on-data", depth=1, batch_size=100, lr=4e-3, epochs=20),
+    "strong": dict(loss="eq6,on-data", depth=1, batch_size=100, epochs=20),
     "complete": dict(loss="eq6,place,windows", depth=1, heads=16, head_dim=8, div_batch=25)
-    | dict(batch_size=100, lr=4e-3, epochs=8),
+    | dict(batch_size=100, lr=4e-3, epochs=6, augment=False),
     "paper": dict(patch_size=4, stem=False, depth=6, heads=4, head_dim=64, augment=False)
     | dict(epochs=100, batch_size=80, lr=1e-3, decay=0.0, schedule="steps", lam=6.25, div_batch=80)
     | dict(best_epoch=True),
