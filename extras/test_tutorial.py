@@ -20,13 +20,19 @@ def outputs(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-def test_it_runs_and_prints_what_its_prose_says():
+def test_it_runs_and_prints_what_its_prose_says(tmp_path, monkeypatch):
     notebook = nbformat.read(TUTORIAL, 4)
-    nbclient.execute(notebook, cwd=TUTORIAL.parent, timeout=1200)
+    (cell,) = [cell for cell in notebook.cells if "seeds=5" in cell.source]
+    cell.source = cell.source.replace("seeds=5", "seeds=2, epochs=1")  # .ci/run runs all of it
+    monkeypatch.setenv("PYTHONPATH", str(TUTORIAL.parent))
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=1200)
     printed = "".join(output.get("text", "") for output in outputs(notebook))
     assert "Same as by hand: True" in printed and "add up to the whole: True" in printed
     without, with_it = map(float, re.findall(r"changes a weight gradient by (\S+)", printed))
     assert without == 0 < with_it
+    before, after = map(float, re.search(r"L_Div went from (\S+) to (\S+)", printed).groups())
+    in_channels, on_data = map(float, re.search(r"after Eq. 7 +(\S+) +(\S+)", printed).groups())
+    assert after < before / 10 and in_channels < on_data / 10
     assert sum("image/png" in output.get("data", {}) for output in outputs(notebook)) == 10
 
 

@@ -29,12 +29,12 @@ The student's version has `raise NotImplementedError` in place of each marked so
 # | d | channels of one head |
 
 # %%
-ADDRESS = ""  # for a hosted notebook: where pip finds DiverseViT, such as "git+https://..."
-
 import importlib.util
 import subprocess
 import sys
 from pathlib import Path
+
+ADDRESS = ""  # for a hosted notebook: where pip finds DiverseViT, such as "git+https://..."
 
 here = [Path.cwd(), *Path.cwd().parents]
 sys.path[:0] = [str(folder) for folder in here if (folder / "extras/experiment").is_dir()][:1]

@@ -27,7 +27,7 @@ LEAST_STEPS = 300  # for users' data, whatever its size
 PRESETS: dict[str, Settings] = {
     "quick": {},
     "brief": dict(epochs=3, lr=4e-3, lam=1.0),
-    "strong": dict(loss="eq6,on-data", depth=1, batch_size=100, epochs=20),
+    "strong": dict(loss="eq6,on-data", depth=1, batch_size=100, epochs=20, lam=1.0),
     "complete": dict(loss="eq6,place,windows", depth=1, heads=16, head_dim=8, div_batch=25)
     | dict(batch_size=100, lr=4e-3, epochs=6, augment=False),
     "paper": dict(patch_size=4, stem=False, depth=6, heads=4, head_dim=64, augment=False)
@@ -36,14 +36,16 @@ PRESETS: dict[str, Settings] = {
 }
 # What a preset changes for one data set alone.
 PRESETS_FOR: dict[tuple[str, str], Settings] = {
-    ("strong", "shapes"): dict(correlation=0.99, epochs=12),
+    ("strong", "shapes"): dict(correlation=0.99, epochs=12, augment=False)
+    | dict(lr=4e-3, div_batch=50, lam=0.1),
     ("strong", "mnist-cifar"): dict(correlation=0.98),
     ("complete", "shapes"): dict(correlation=1.0),
     ("complete", "mnist-cifar"): dict(correlation=1.0),
 }
 WATERBIRDS = dict(backbone="facebook/dinov2-small", crop=True)
 FOLDER = dict(augment=False)  # a mirror image may belong to another class
-BACKBONE = dict(image_size=224, epochs=3, batch_size=64, lr=1e-4, lam=0.01, div_batch=8)
+BACKBONE: Settings = dict(image_size=224, epochs=3, batch_size=64, lr=1e-4, div_batch=8)
+BACKBONE |= dict(lam=0.01, lam_on_data=0.1)
 
 ANY = 2**31 - 1
 

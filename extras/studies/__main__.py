@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from diversevit import Record, data
-from extras.studies import figures, grids, summary, sweep
+import data
+from extras.experiment import store, terminal
+from extras.studies import Record, figures, grids, summary, sweep
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -24,6 +25,17 @@ class Study(NamedTuple):
 
 
 STUDIES = {
+    "strong": Study("strong", grids.STRONG, range(10)),
+    "strong-real": Study("strong", grids.STRONG_REAL, range(10)),
+    "strong-tuning": Study("strong-tuning", grids.STRONG_TUNING, range(100, 103)),
+    "finalists": Study("strong-tuning", grids.FINALISTS, range(100, 110)),
+    "long": Study("strong", grids.LONG, range(3)),
+    "quick": Study("quick", grids.QUICK, range(5)),
+    "complete": Study("strong", grids.COMPLETE, range(5)),
+    "limits": Study("strong", grids.LIMITS, range(3)),
+    "why": Study("strong", grids.WHY, range(10), figures.why),
+    "strength": Study("strong", grids.STRENGTH, range(3), figures.strength),
+    "layers": Study("quick", grids.LAYERS, range(10)),
     "search": Study("search", grids.SEARCH, range(100, 101), figures.search),
     "confirm": Study("confirm", grids.CONFIRM, range(10), figures.confirm),
     "tuning": Study("search", grids.TUNING, range(100, 101)),
@@ -56,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     study = STUDIES[args.study]
     seeds = range(study.seeds.start, study.seeds.start + (args.seeds or len(study.seeds)))
     path = args.out.expanduser() / "results" / f"{study.file}.json"
-    with data.plain_errors():
+    with terminal.plain_errors():
         sweep.complete(
             path, study.grid, seeds, {"data": args.data, "device": args.device}, args.jobs
         )
@@ -65,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(summary.table(runs, study.grid))
         if study.draw:
             picture = args.out.expanduser() / "figures" / f"{args.study}.png"
-            data.write_figure(picture, study.draw(runs, study.grid))
+            store.write_figure(picture, study.draw(runs, study.grid))
             print(f"Wrote {picture}")
 
 

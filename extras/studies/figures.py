@@ -8,13 +8,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-import diversevit
-from diversevit import Record
-from extras.studies import grids, probes
-from extras.studies.summary import WAYS, gains, values
+from extras.experiment.report import draw_heads, marked
+from extras.experiment.settings import Config
+from extras.studies import Record, grids, probes
+from extras.studies.summary import WAYS, gains, method_of, values
 
 Runs = list[Record]
 COLOURS = {"all": "C7", "head": "C0", "subset": "C2", "blind": "C3"}
+METHOD_COLOURS = ("C7", "C2", "C3", "C4")
 
 
 def canvas(panels: int, title: str, **options: Any) -> tuple[Figure, Any]:
@@ -36,7 +37,11 @@ def ticks(axis: Axes, name: str, labels: Sequence[Any]) -> None:
 
 
 def methods(grid: Runs) -> dict[str, Runs]:
-    return {"ERM": [s for s in grid if not s["lam"]], "Div": [s for s in grid if s["lam"]]}
+    """The grid's settings, by the name of their method."""
+    found: dict[str, Runs] = {}
+    for settings in grid:
+        found.setdefault(marked(method_of(settings)), []).append(settings)
+    return found
 
 
 def lam(runs: Runs, grid: Runs) -> Figure:
@@ -73,9 +78,7 @@ def against(setting: str, title: str, ways: dict[str, str], runs: Runs, grid: Ru
         for way, name in ways.items():
             samples = [values(runs, s, f"{way}.ood") for s in settings]
             curve(axis, samples, label=name, color=COLOURS[way])
-        ticks(
-            axis, setting, [s.get(setting, getattr(diversevit.Config, setting)) for s in settings]
-        )
+        ticks(axis, setting, [s.get(setting, getattr(Config, setting)) for s in settings])
         axis.set_title(method)
     axes[0].set_ylabel("OOD accuracy, %")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
@@ -129,7 +132,7 @@ def search(runs: Runs, grid: Runs) -> Figure:
 def confirm(runs: Runs, grid: Runs) -> Figure:
     title = "Three epochs of MNIST-CIFAR: a dot is a seed, and a line their mean"
     figure, axes = canvas(3, title, sharey=True)
-    rates = [settings.get("lr", diversevit.Config.lr) for settings in grid]
+    rates = [settings.get("lr", Config.lr) for settings in grid]
     names = [f"{'Div' if s['lam'] else 'ERM'}\n{lr}" for s, lr in zip(grid, rates, strict=True)]
     for axis, (way, name) in zip(axes, WAYS.items(), strict=True):
         for i, settings in enumerate(grid):
@@ -145,7 +148,7 @@ def confirm(runs: Runs, grid: Runs) -> Figure:
 
 def waterbirds(runs: Runs, grid: Runs) -> Figure:
     title = "Waterbirds: the real cue is the bird, the shortcut its background (validation split)"
-    figure, axes = canvas(2, title, sharey=True)
+    figure, axes = canvas(len(grid), title, sharey=True)
     for axis, (method, (settings,)) in zip(axes, methods(grid).items(), strict=True):
         H = sum(name.startswith("val_robust.") for name in runs[0]["figures"])
         cues = ("val_robust", "val_spurious")
@@ -153,5 +156,42 @@ def waterbirds(runs: Runs, grid: Runs) -> Figure:
             {cue: statistics.fmean(values(runs, settings, f"{cue}.{i}").values()) for cue in cues}
             for i in range(H)
         ]
-        diversevit.draw_heads(axis, means, method)
+        draw_heads(axis, means, method)
+    return figure
+
+
+def strength(runs: Runs, grid: Runs) -> Figure:
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axis = figure.subplots()
+    for colour, (method, settings) in zip(METHOD_COLOURS, methods(grid).items(), strict=False):
+        curve(axis, [values(runs, s, "head.ood") for s in settings], label=method, color=colour)
+    ticks(axis, "how often the shortcut holds in training", grids.STRONGER)
+    axis.set(title="Where each loss works (shapes)", ylabel="OOD accuracy with Sel, %")
+    figure.legend(loc="outside right center")
+    return figure
+
+
+def why(runs: Runs, grid: Runs) -> Figure:
+    title = "Where the heads' gradients are orthogonal (shapes, --preset strong)"
+    figure, (left, right) = canvas(2, title, width_ratios=[1, 2.4])
+    overlaps = {
+        "overall": "all directions\n(Eq. 6)",
+        "outside": "where images\ndo not vary",
+        "inside": "where images\nvary",
+        "moves": "responses to\nthe images",
+    }
+    for i, (method, (settings,)) in enumerate(methods(grid).items()):
+        for axis, names, form in ((left, ["share"], "%.0f"), (right, list(overlaps), "%.3f")):
+            seeds = np.array([list(values(runs, settings, name).values()) for name in names])
+            places = np.arange(len(names)) + 0.28 * (i - 1)
+            style: Any = {"color": METHOD_COLOURS[i], "label": method, "yerr": seeds.std(axis=1)}
+            axis.bar_label(axis.bar(places, seeds.mean(axis=1), 0.26, **style), fmt=form, size=8)
+    rank = statistics.fmean(run["figures"]["rank"] for run in runs)
+    left.set_xticks([0], [f"where images vary\n({rank:.0f} of {Config.dim} directions)"])
+    left.set_ylabel("share of a gradient's squared length, %")
+    right.set_xticks(range(len(overlaps)), list(overlaps.values()))
+    right.set_ylabel("squared cosine of two heads")
+    right.legend(loc="upper left")
+    for axis in (left, right):
+        axis.margins(y=0.12)
     return figure

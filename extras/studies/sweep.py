@@ -30,6 +30,7 @@ def measure(
         flags.pop("probe", ""),
         flags.pop("collage", ""),
     )
+    flags |= {"best_epoch": probe == "epochs"}
     name = "eq6" if loss in losses.VARIANTS else loss
     config = configure(seed=seed, loss=name, **flags, **machine)
     with models.SEEDING:  # a backbone's new classifier draws from the one generator too

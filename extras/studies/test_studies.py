@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import data
 import diversevit as dv
-from diversevit import data
 from extras.studies import __main__ as command
-from extras.studies import dfr, grids, losses, probes, summary, sweep
+from extras.studies import collages, dfr, grids, losses, probes, summary, sweep
 
 TINY = {"dataset": "shapes", "dim": 8, "head_dim": 4, "depth": 1, "epochs": 1, "batch_size": 500}
 MEASURED = [name for name in command.STUDIES if name != "paper"]  # which needs a GPU
@@ -76,22 +76,66 @@ def test_a_sweep_trains_only_what_is_missing_and_tuning_keeps_no_test_figure(tmp
     assert summary.gains([kept, trained], grid[1], "all.val") == [trained["figures"]["all.val"] + 1]
 
 
+@pytest.fixture(scope="module")
+def trained():
+    """A small model that has learnt both cues, and its images."""
+    config = dv.configure(dim=32, depth=1, epochs=3, lr=4e-3, lam=0, device="cpu")
+    dataset = data.load_for(config)
+    return *dv.fit(config, dataset), dataset
+
+
+def test_the_label_curve_ends_at_what_few_does_with_every_label(trained, monkeypatch):
+    monkeypatch.setattr(probes, "DRAWS", 1)
+    model, _, dataset = trained
+    keep = dv.select_few(dv.HeadOutputs(model, dataset.val), torch.arange(400), dataset.val.labels)
+    expected = dv.evaluate(model, dataset, {"few": keep})["rows"]["few"]["ood"]
+    curve = probes.label_curve(model, dataset)
+    assert [curve[f"{way}.400"] for way in probes.QUERIES] == [expected] * 3
+
+
+def test_what_sees_the_groups_raises_the_worst_one(trained):
+    model, run, dataset = trained
+    rows, before = probes.with_groups(model, dataset), run["rows"]
+    assert rows["subset_by_group"]["val_worst_group"] >= before["subset"]["val_worst_group"]
+    for name in ("reweighted", "dfr"):
+        assert rows[name]["worst_group"] > before["all"]["worst_group"] + 10
+
+
 @pytest.mark.parametrize(
     ("probe", "figure"),
     [("epochs", "head_best_epoch.ood"), ("groups", "dfr.worst_group"), ("labels", "random.16")],
 )
-def test_each_probe_adds_its_figures(probe, figure, monkeypatch):
+def test_a_figure_is_stored_only_with_its_probe(probe, figure, monkeypatch):
     monkeypatch.setattr(probes, "DRAWS", 1)
-    figures = sweep.measure(TINY | {"probe": probe}, 0, {"device": "cpu"})["figures"]
-    assert 0 <= figures[figure] <= 100
+    assert figure in sweep.measure(TINY | {"probe": probe}, 0, {"device": "cpu"})["figures"]
+    assert figure not in sweep.measure(TINY, 0, {"device": "cpu"})["figures"]
+
+
+def test_gradients_that_differ_only_where_no_image_varies_are_parallel_inside():
+    u = torch.randn(50, 1, 4) * torch.tensor([1, 0, 0, 0])
+    grads = torch.tensor([[1.0, 1, 0, 0], [1, -1, 0, 0]]).view(1, 2, 1, 4)
+    expected = {"rank": 1, "share": 50, "inside": 1, "outside": 1, "overall": 0}
+    assert probes.along_images(grads, u, 0.9) == pytest.approx(expected, abs=1e-6)
+
+
+def test_the_harder_collages_move_the_cues_or_put_them_in_one_place():
+    plain = data.shapes(1, 0)
+    swapped, tinted = (collages.variant(x, plain, 0).val for x in ("swapped", "tinted"))
+    moved = (swapped.inputs != plain.val.inputs).flatten(1).any(dim=1)
+    assert 150 < moved.sum() < 250
+    assert torch.equal(swapped.inputs[moved, :, :24], plain.val.inputs[moved, :, 24:])
+    red, _, blue = tinted.inputs.float().mean(dim=(2, 3)).T
+    assert not tinted.inputs[:, :, :24].any()
+    assert ((blue > red) == tinted.spurious).float().mean() > 0.95
 
 
 @pytest.mark.parametrize("name", MEASURED)
-def test_each_study_is_redrawn_without_training(name, tmp_path, monkeypatch, capsys):
+def test_each_study_is_redrawn_without_training_and_says_so(name, tmp_path, monkeypatch, capsys):
     shutil.copytree(command.DOCS / "results", tmp_path / "results")
-    monkeypatch.setattr(sweep, "multiprocessing", None)
+    monkeypatch.setattr(sweep, "workers", None)
     command.main([name, "--out", str(tmp_path)])
-    assert "Div - ERM" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Reprinting" in printed and "Training 0 runs" in printed and "| all |" in printed
     assert (tmp_path / f"figures/{name}.png").exists() == bool(command.STUDIES[name].draw)
 
 
