@@ -32,7 +32,9 @@ def draw_method() -> Figure:
         axis.annotate("", (points[2], points[3]), (points[0], points[1]), arrowprops=props | style)
 
     say(1, 41.5, "1  Heads read different cues", ha="left", weight="bold")
-    picture = data.shapes(1, seed=0).train.picture(2)
+    images = data.shapes(1, seed=0).val
+    clearest = images.batch(slice(None))[:, :, 24:].std(dim=(1, 2, 3)) * (images.labels == 0)
+    picture = images.picture(int(clearest.argmax()))
     axis.imshow(picture, extent=(2, 14, 10, 34), aspect="auto")
     say(8, 36, "shortcut", SHORTCUT)
     say(8, 8, "real cue", REAL)

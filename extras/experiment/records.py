@@ -87,4 +87,4 @@ def title(method: str) -> str:
 
 
 OURS = ("on-data", "place", "scores", "windows")
-RULES = {"head": "Sel", "subset": "subset", "few": "few", "blind": "blind", "chosen": "chosen"}
+RULES = {"head": "Sel"} | {way: way for way in ("subset", "few", "blind", "band", "chosen")}

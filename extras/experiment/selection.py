@@ -55,6 +55,16 @@ def select_blind(outputs: HeadOutputs, labels: Tensor, early: Tensor) -> Keep:
     return search(lambda keep: guessed.accuracy(outputs(keep), "balanced"), outputs.H)
 
 
+def select_band(outputs: HeadOutputs, labels: Tensor) -> Keep:
+    """No OOD labels. Keeps the heads that alone get from 5 points above chance to 90% of the
+    training images right: they learnt something, and not a shortcut that nearly always holds.
+    """
+    seen, heads = data.Split(torch.empty(0), labels), range(outputs.H)
+    least = 100 / outputs.model.config.classes + 5
+    keep = tuple(i for i in heads if least <= seen.accuracy(outputs([i]), "balanced") <= 90)
+    return keep or tuple(heads)
+
+
 def on_validation(outputs: HeadOutputs, val: data.Split, config: Config) -> dict[str, Keep]:
     """Every choice that the validation split alone can make."""
     asked = disputed(outputs, config.labels, config.seed)

@@ -50,6 +50,7 @@ def ways(results: Results) -> dict[str, tuple[str, str]]:
         "subset": (" + subset", oracle),
         "few": (" + few", f"{min(config['labels'], size)} OOD labels"),
         "blind": (" + blind", "training labels"),
+        "band": (" + band", "training labels"),
         "chosen": (" + chosen", "what you saw"),
     }
 

@@ -19,7 +19,7 @@ from extras.experiment.selection import Keep
 from extras.experiment.settings import Config
 
 Watcher = Callable[[ViT, int], dict[str, Any]]  # from a model and an epoch, to more for its record
-SEEN = 5000  # the training images on which `blind` chooses
+SEEN = 5000  # the training images on which `blind` and `band` choose
 
 
 def train(
@@ -153,6 +153,7 @@ def fit(
         in_training = HeadOutputs(model, seen)
         choices = selection.on_validation(HeadOutputs(model, val), val, config)
         choices["blind"] = selection.select_blind(in_training, seen.labels, history[0].pop("early"))
+        choices["band"] = selection.select_band(in_training, seen.labels)
         scores = evaluate(model, dataset, choices)
     scores["rows"] |= best_epoch_rows(history)
     return model, {

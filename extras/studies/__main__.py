@@ -29,6 +29,7 @@ STUDIES = {
     "strong-real": Study("strong", grids.STRONG_REAL, range(10)),
     "strong-tuning": Study("strong-tuning", grids.STRONG_TUNING, range(100, 103)),
     "finalists": Study("strong-tuning", grids.FINALISTS, range(100, 110)),
+    "real-tuning": Study("strong-tuning", grids.REAL_TUNING, range(100, 102)),
     "long": Study("strong", grids.LONG, range(3)),
     "quick": Study("quick", grids.QUICK, range(5)),
     "complete": Study("strong", grids.COMPLETE, range(5)),

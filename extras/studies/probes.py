@@ -85,16 +85,6 @@ def with_groups(model: ViT, dataset: data.Dataset) -> Record:
     return {**rows, **refitted}
 
 
-def band(model: ViT, dataset: data.Dataset) -> Record:
-    """The row of a rival to `blind`: keep the heads that alone get 55 to 90% of the training
-    images right. They learnt something, and not a shortcut that nearly always holds.
-    """
-    seen = dataset.train.sample(training.SEEN)
-    outputs = HeadOutputs(model, seen)
-    keep = tuple(i for i in range(outputs.H) if 55 <= seen.accuracy(outputs([i])) <= 90)
-    return training.evaluate(model, dataset, {"band": keep or tuple(range(outputs.H))})["rows"]
-
-
 def directions(model: ViT, split: data.Split, variance: float = 0.9) -> Record:
     """Are the heads' gradients orthogonal where it matters?
 

@@ -41,7 +41,7 @@ def measure(
     options = {"loss": losses.variant(loss, steps)} if loss in losses.VARIANTS else {}
     model, run = training.fit(config, dataset, methods.method(name, config), tick=tick, **options)
 
-    rows: Record = run["rows"] | probes.band(model, dataset)
+    rows: Record = run["rows"]
     if probe in ("labels", "groups"):
         rows |= probes.with_groups(model, dataset)
     # Tuning seeds keep no test figure, so that none can sway a choice.

@@ -40,7 +40,7 @@ def test_the_command_prints_the_table_and_writes_its_files(source, tmp_path):
     for run, method in zip(results["runs"], ("erm", "div"), strict=True):
         assert (run["seed"], run["method"]) == (0, method) and run["seconds"] > 0
         assert [head.keys() >= {"robust", "spurious"} for head in run["heads"]] == [True] * 4
-        assert list(run["rows"]) == ["all", "head", "subset", "few", "blind"]
+        assert list(run["rows"]) == ["all", "head", "subset", "few", "blind", "band"]
         assert run["rows"]["head"].keys() >= {"id", "ood", "worst_group", "keep"}
         saved = torch.load(tmp_path / f"out/seed0-{method}.pt", weights_only=True)
         assert saved["version"] == 1 and saved["config"]["lam"] == (method == "div") * dv.Config.lam

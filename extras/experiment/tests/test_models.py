@@ -95,7 +95,7 @@ def test_a_given_model_gets_the_rows_that_its_run_had(command, source, tmp_path,
     monkeypatch.setattr(training, "train", None)
     model = tmp_path / "out/seed0-div.pt"
     dv.main(flags(model=model, dataset="mnist-cifar", data=source, out=tmp_path / "scored"))
-    del rows["blind"]
+    del rows["blind"], rows["band"]
     assert data.read_results(tmp_path / "scored")["runs"][0]["rows"] == rows
 
 

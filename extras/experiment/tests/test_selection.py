@@ -1,6 +1,7 @@
 """Each way to choose heads finds the right ones, and sees only what it says."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -61,6 +62,16 @@ def test_few_finds_such_heads_with_k_labels():
     assert (outputs.split.labels != outputs.split.spurious)[asked].sum() > 12
     assert set(dv.select_few(outputs, asked, outputs.split.labels[asked])) <= {1, 3}
     assert len(dv.disputed(outputs, 1000, seed=0)) == 400
+
+
+def test_band_keeps_the_heads_between_chance_and_the_shortcut():
+    outputs = Planted(4, (1, 3), 0.99)
+    outputs.model = SimpleNamespace(config=dv.QUICK)
+    assert selection.select_band(outputs, outputs.split.labels) == (1, 3)
+    outputs.votes[3] = 1  # it has learnt nothing
+    assert selection.select_band(outputs, outputs.split.labels) == (1,)
+    outputs.votes[1] = 1
+    assert selection.select_band(outputs, outputs.split.labels) == (0, 1, 2, 3)
 
 
 def test_blind_finds_the_same_heads_if_the_shortcut_is_learnt_first():
@@ -124,7 +135,7 @@ def test_few_reads_k_validation_labels_and_blind_none(choose, monkeypatch):
     others_wrong = kept(choose(val=lambda val: flipped(val, spared=asked)))
     all_wrong = kept(choose(val=flipped))
     assert others_wrong["few"] == clean["few"] != all_wrong["few"]
-    assert all_wrong["blind"] == clean["blind"]
+    assert all_wrong["blind"] == clean["blind"] and all_wrong["band"] == clean["band"]
     assert others_wrong["subset"] != clean["subset"]
 
 
