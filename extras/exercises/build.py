@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import nbclient
 import nbformat
 from nbformat import NotebookNode, v4
 
+from extras.exercises import kernel
 from extras.experiment import terminal
 
 SOURCE = Path(__file__).with_name("solutions.py")
@@ -54,6 +56,19 @@ def holds_other_work(path: Path, notebook: NotebookNode) -> bool:
     return [cell.source for cell in there] != [cell.source for cell in notebook.cells]
 
 
+def execute(notebook: NotebookNode) -> None:
+    """In a folder that vanishes, and without the lines of progress."""
+    with tempfile.TemporaryDirectory() as scratch:
+        resources = {"metadata": {"path": scratch}}
+        client = nbclient.NotebookClient(
+            notebook, resources=resources, record_timing=False, coalesce_streams=True
+        )
+        client.execute(env=kernel.environment())
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m extras.exercises.build", description=__doc__)
     parser.add_argument(
@@ -78,8 +93,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         if args.solutions and not args.no_run:
             print("Running the solutions, which takes a few minutes.", flush=True)
-            options = {"record_timing": False, "coalesce_streams": True}
-            nbclient.execute(notebook, cwd=str(SOURCE.parent if IN_CLONE else Path()), **options)
+            execute(notebook)
         path.write_bytes((nbformat.writes(notebook) + "\n").encode())
         print(f"Wrote {path}")
 

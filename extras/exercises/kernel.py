@@ -24,6 +24,12 @@ sys.modules[_checks.__name__.removeprefix("diversevit.")] = _checks
 """
 
 
+def environment() -> dict[str, str]:
+    """In which a kernel imports this copy of DiverseViT, whatever its folder."""
+    paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
 class Outcome(NamedTuple):
     problem: str = ""  # empty if the code ran to its end
     value: Any = None
@@ -54,10 +60,9 @@ class Kernel:
     def start(self) -> None:
         # With no folders to search, "python3" is this interpreter, whatever else is registered.
         self.manager = KernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-        paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
         self.manager.start_kernel(
             cwd=self.folder,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "MPLBACKEND": "agg"},
+            env=environment() | {"MPLBACKEND": "agg"},
             extra_arguments=["--HistoryManager.hist_file=:memory:"],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -22,7 +22,8 @@ def draw_method() -> Figure:
     axis.axis("off")
 
     def say(x: float, y: float, words: str, colour: str = "black", **style: Any) -> None:
-        axis.text(x, y, words, **{"ha": "center", "va": "center", "size": 11} | style, color=colour)
+        centred: Any = {"ha": "center", "va": "center", "size": 11}
+        axis.text(x, y, words, color=colour, **centred | style)
 
     def box(x: float, y: float, words: str, colour: str = "black") -> None:
         say(x, y, words, bbox={"boxstyle": "round,pad=0.5", "fc": "white", "ec": colour, "lw": 2})

@@ -45,7 +45,7 @@ class NoHeader(InputError):
 
 def tidy(cell: str) -> str:
     """One spelling for what a spreadsheet shows alike: " 1.0" is "1"."""
-    cell = unicodedata.normalize("NFKC", " ".join(cell.replace("\0", "").split()))
+    cell = unicodedata.normalize("NFKC", " ".join(cell.split()))
     whole, _, decimals = cell.replace(",", ".").partition(".")
     return whole if whole.isdecimal() and decimals in ("", "0", "00") else cell
 
@@ -68,7 +68,7 @@ def columns_in(row: list[str]) -> dict[str, list[int]]:
 def find_header(path: Path) -> tuple[dict[str, int], list[str], Any]:
     """Each column's position, the header, and a reader of the rows below it."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig").replace("\0", "")
     except UnicodeDecodeError:
         raise InputError(f'{path} is not UTF-8 text: save it as "CSV UTF-8"') from None
     for delimiter in ",;\t":
