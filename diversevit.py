@@ -379,7 +379,7 @@ def head_numbers(keep: Any, H: int) -> set[int]:
 
 
 __all__ = ["ViT", "ViTConfig", "data", "diversity_loss", "head_gradients", "prune", "table_1"]
-__all__ += ["Loss", "configure", "load_model", "main", "run"]  # the tool's
+__all__ += ["Loss", "configure", "load_model", "main", "run", "table"]  # the tool's
 
 if TYPE_CHECKING:
     from extras.experiment.door import *

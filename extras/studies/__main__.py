@@ -51,6 +51,7 @@ STUDIES = {
     "paper": Study("paper", grids.PAPER, range(10)),
     "waterbirds-tuning": Study("waterbirds-tuning", grids.WATERBIRDS_TUNING, range(100, 101)),
     "waterbirds": Study("waterbirds", grids.WATERBIRDS, range(5), figures.waterbirds),
+    "waterbirds-on-data": Study("waterbirds", grids.WATERBIRDS_ON_DATA, range(3)),
 }
 
 

@@ -148,7 +148,7 @@ def confirm(runs: Runs, grid: Runs) -> Figure:
 
 def waterbirds(runs: Runs, grid: Runs) -> Figure:
     title = "Waterbirds: the real cue is the bird, the shortcut its background (validation split)"
-    figure, axes = canvas(len(grid), title, sharey=True)
+    figure, axes = canvas(2, title, sharey=True)
     for axis, (method, (settings,)) in zip(axes, methods(grid).items(), strict=True):
         H = sum(name.startswith("val_robust.") for name in runs[0]["figures"])
         cues = ("val_robust", "val_spurious")

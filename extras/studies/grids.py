@@ -58,7 +58,6 @@ BIRDS: Record = {"dataset": "waterbirds"}
 WATERBIRDS_TUNING = paired([BIRDS | {"lr": 1e-4}], 0.01, 0.1, 1)
 WATERBIRDS_TUNING += [BIRDS | {"lr": 1e-4, "loss": "on-data", "lam": lam} for lam in (0.1, 1)]
 WATERBIRDS = paired([BIRDS | {"probe": "groups"}], BACKBONE["lam"])
-WATERBIRDS += [BIRDS | {"probe": "groups", "loss": "on-data"}]
 
 
 def beside_erm(recipes: list[Record], *names: str) -> list[Record]:
@@ -89,6 +88,7 @@ STRONG_REAL = beside_erm([{"preset": "strong"}], "eq6", "on-data")
 REAL_TUNING = beside_erm([{"preset": "strong"}, {"preset": "strong", "lr": 4e-3}], "on-data")
 LONG = beside_erm([GENTLE | {"epochs": 72}, {"preset": "strong", "epochs": 50}], "on-data")
 QUICK = beside_erm([{}], "on-data")
+WATERBIRDS_ON_DATA = beside_erm([BIRDS | {"probe": "groups"}], "on-data")
 
 COMPLETE = beside_erm([{"preset": "complete"}], "eq6", "place", "windows")
 APART: Record = {"dataset": "shapes", "preset": "complete"}
