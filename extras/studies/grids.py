@@ -84,9 +84,9 @@ WHY = beside_erm([SHAPES], "eq6", "on-data")
 SAME_TIME = GENTLE | {"epochs": 24, "lam": 0}  # a step of the preset's on-data takes two of ERM's
 STRONG = [*WHY, SHAPES | {"loss": "scores"}, *at_its_best(GENTLE), SAME_TIME]
 STRONG += beside_erm([GENTLE | {"epochs": 36}], "on-data")
-STRONG_REAL = beside_erm([{"preset": "strong"}], "eq6", "on-data")
+STRONG_REAL = beside_erm([{"preset": "strong"}], "on-data")
 REAL_TUNING = beside_erm([{"preset": "strong"}, {"preset": "strong", "lr": 4e-3}], "on-data")
-LONG = beside_erm([GENTLE | {"epochs": 72}, {"preset": "strong", "epochs": 50}], "on-data")
+LONG = beside_erm([GENTLE | {"epochs": 72}], "on-data")
 QUICK = beside_erm([{}], "on-data")
 WATERBIRDS_ON_DATA = beside_erm([BIRDS | {"probe": "groups"}], "on-data")
 

@@ -161,8 +161,19 @@ def test_a_figure_shows_a_planted_gain(name):
 
 @pytest.mark.parametrize(
     ("run", "page"),
-    [("mnist-cifar", "../README.md"), ("waterbirds", "waterbirds.md"), ("shapes", "results.md")],
+    [("mnist-cifar", "results.md"), ("waterbirds", "waterbirds.md")],
 )
 def test_the_tables_in_the_docs_are_those_of_the_stored_results(run, page):
     printed = dv.table(data.read_results(command.DOCS / "results" / run)).split("\n\n")
     assert "\n\n".join(printed[:3]) in (command.DOCS / page).read_text(encoding="utf-8")
+
+
+def test_the_headline_figures_are_those_of_the_stored_runs():
+    stored = sweep.read(command.DOCS / "results/strong.json")
+    runs, (erm, _, on_data) = [run for run in stored if run["seed"] < 10], grids.WHY
+    cells = [(erm, "all.ood"), *((settings, "head.ood") for settings in grids.WHY)]
+    row = " | ".join(data.spread(list(summary.values(runs, *cell).values())) for cell in cells)
+    readme = (command.DOCS.parent / "README.md").read_text(encoding="utf-8").replace("**", "")
+    assert row in readme
+    for over in (erm, grids.SAME_TIME):
+        assert data.interval(summary.gains(runs, on_data, "head.ood", over)) in readme
