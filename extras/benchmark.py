@@ -134,7 +134,7 @@ def compare(config: Config, rounds: int, device: torch.device) -> None:
         raise SystemExit("The two forms disagree, so their times cannot be compared.")
     whole = replace(config, div_batch=config.batch_size)
     configs = {"literal Div": replace(whole, bfloat16=False)}
-    if isinstance(fast.precision(config, device), torch.autocast):
+    if fast.has_bfloat16(config, device):
         configs["Div, whole batch, float32"] = replace(whole, bfloat16=False)
         configs["ERM, float32"] = replace(whole, bfloat16=False, lam=0)
     if config.div_batch < config.batch_size:

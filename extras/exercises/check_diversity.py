@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,6 +16,8 @@ from extras.exercises.feedback import (
     close,
     compare,
     derivative,
+    name_slips,
+    one_number,
     require_graph,
     shaped,
 )
@@ -150,19 +151,17 @@ def check_diversity_loss(diversity_loss: Answer) -> None:
     for B, H, N, D in ((2, 3, 5, 7), (5, 4, 3, 6), (3, 2, 7, 4)):
         grads = (torch.randn(B, H, N, D) + torch.randn(B, 1, N, D)).requires_grad_()
         result = diversity_loss(grads.clone())
-        if isinstance(result, Tensor) and result.numel() == 1:
-            result = result.reshape(())
         axes = {"images": B, "heads": H, "tokens": N, "channels": D}
-        results.append(shaped(result, {}, others=axes))
+        results.append(one_number(result, axes))
         batches.append(grads)
     given = torch.stack(results)
     expected = torch.stack([diversevit.diversity_loss(grads) for grads in batches])
 
+    def values(*slips: str) -> Tensor:
+        return torch.stack([loss_with(slips, grads.detach()) for grads in batches])
+
     if not close(given, expected):
-        for count in (1, 2, 3):  # the simplest explanation first
-            for slips in itertools.combinations(SLIPS, count):
-                if close(given, torch.stack([loss_with(slips, g.detach()) for g in batches])):
-                    raise Mistake(" ".join(SLIPS[slip] for slip in slips))
+        name_slips(given, SLIPS, values)
         raise Mistake(
             f"The value is wrong: {given[0].item():.4f} for {expected[0].item():.4f}. Try two "
             "heads and one token: equal gradients must give 2, and perpendicular ones 0."

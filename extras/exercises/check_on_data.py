@@ -1,12 +1,18 @@
 """The check of task 9: our `on-data` loss."""
 
-import itertools
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from extras.exercises.feedback import Answer, Mistake, close, derivative, require_graph, shaped
+from extras.exercises.feedback import (
+    Answer,
+    Mistake,
+    close,
+    derivative,
+    name_slips,
+    one_number,
+    require_graph,
+)
 from extras.experiment.losses import class_centred
 
 SLIPS = {
@@ -44,10 +50,8 @@ def check_on_data_loss(on_data_loss: Answer) -> None:
         grads = (torch.randn(B, H, N, D) + torch.randn(B, 1, N, D)).requires_grad_()
         x = (1 + torch.randn(M, N, D) + torch.randn(classes, N, D)[labels]).requires_grad_()
         result = on_data_loss(grads.clone(), x.clone(), labels.clone())
-        if isinstance(result, Tensor) and result.numel() == 1:
-            result = result.reshape(())
         axes = {"images": B, "heads": H, "tokens": N, "channels": D, "images of x": M}
-        results.append(shaped(result, {}, others=axes))
+        results.append(one_number(result, axes))
         batches.append((grads, x, labels))
 
     def values(*slips: str) -> Tensor:
@@ -55,10 +59,7 @@ def check_on_data_loss(on_data_loss: Answer) -> None:
 
     given, expected = torch.stack(results), values()
     if not close(given, expected):
-        for count in (1, 2, 3):  # the simplest explanation first
-            for slips in itertools.combinations(SLIPS, count):
-                if close(given, values(*slips)):
-                    raise Mistake(" ".join(SLIPS[slip] for slip in slips))
+        name_slips(given, SLIPS, values)
         raise Mistake(
             f"The value is wrong: {given[0].item():.4f} for {expected[0].item():.4f}. Heads with "
             "equal gradients must give 1. There may be more than two classes."

@@ -1,5 +1,6 @@
 """Compare an answer with the right one, and word the difference."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,6 +39,13 @@ def shaped(given: Any, expected: Axes, others: Axes | None = None) -> Tensor:
     return given
 
 
+def one_number(given: Any, axes: Axes) -> Tensor:
+    """`shaped`, for a loss: any tensor of one element will do."""
+    if isinstance(given, Tensor) and given.numel() == 1:
+        given = given.reshape(())
+    return shaped(given, {}, others=axes)
+
+
 def close(given: Tensor, expected: Tensor, tolerance: float = 2e-4) -> bool:
     """Equal up to float32 rounding, measured against the largest expected value."""
     error = (given.detach().double() - expected.detach().double()).abs().max()
@@ -52,6 +60,14 @@ def compare(given: Tensor, expected: Tensor, mistakes: dict[str, Tensor], hint: 
         if close(given, wrong):
             raise Mistake(message)
     raise Mistake(f"The values are wrong. {hint}")
+
+
+def name_slips(given: Tensor, slips: dict[str, str], values: Callable[..., Tensor]) -> None:
+    """Raise the messages of up to three slips, if `values(*those)` is what was given."""
+    for count in (1, 2, 3):  # the simplest explanation first
+        for some in itertools.combinations(slips, count):
+            if close(given, values(*some)):
+                raise Mistake(" ".join(slips[slip] for slip in some))
 
 
 def require_graph(given: Tensor) -> None:

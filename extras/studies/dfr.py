@@ -64,8 +64,9 @@ def retrained(model: ViT, dataset: data.Dataset) -> Record:
 
 def reweighted(model: ViT, dataset: data.Dataset) -> Record:
     """Pruning with real numbers: a factor for each head, and a shift of the logits."""
-    splits = (dataset.val, dataset.test, dataset.id_test or dataset.test)
-    val, test, id_test = (HeadOutputs(model, split) for split in splits)
+    val, test = HeadOutputs(model, dataset.val), HeadOutputs(model, dataset.test)
+    id_test = HeadOutputs(model, dataset.id_test) if dataset.id_test else test
+    groups = dataset.val.groups().values()
     factors = torch.ones(val.H, 1, 1, requires_grad=True)
     shift = torch.zeros(len(dataset.classes), requires_grad=True)
 
@@ -76,7 +77,7 @@ def reweighted(model: ViT, dataset: data.Dataset) -> Record:
     optimizer = torch.optim.Adam([factors, shift], lr=0.05)
     for _ in range(150):
         losses = F.cross_entropy(logits(val), dataset.val.labels, reduction="none")
-        by_group = [losses[members].mean() for members in dataset.val.groups().values()]
+        by_group = [losses[members].mean() for members in groups]
         optimizer.zero_grad()
         torch.stack(by_group).mean().backward(inputs=[factors, shift])
         optimizer.step()

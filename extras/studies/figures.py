@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from extras.experiment.report import COLOURS as METHOD_COLOURS
 from extras.experiment.report import draw_heads, marked
 from extras.experiment.settings import Config
 from extras.studies import Record, grids, probes
@@ -15,7 +16,6 @@ from extras.studies.summary import WAYS, gains, method_of, values
 
 Runs = list[Record]
 COLOURS = {"all": "C7", "head": "C0", "subset": "C2", "blind": "C3"}
-METHOD_COLOURS = ("C7", "C2", "C3", "C4")
 
 
 def canvas(panels: int, title: str, **options: Any) -> tuple[Figure, Any]:
