@@ -78,9 +78,7 @@ def train(
             losses.clear()
             if resume:
                 weights, state = model.state_dict(), optimizer.state_dict()["state"]
-                if getattr(
-                    config, "backbone", ""
-                ):  # whose frozen trunk is nine tenths of the weights
+                if getattr(config, "backbone", ""):  # its frozen trunk is 90% of the weights
                     weights = {k: v for k, v in weights.items() if not k.startswith("trunk.")}
                 store.write_checkpoint(resume, weights=weights, optimizer=state, history=history)
     line.close()
