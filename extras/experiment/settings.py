@@ -38,7 +38,7 @@ PRESETS: dict[str, Settings] = {
 PRESETS_FOR: dict[tuple[str, str], Settings] = {
     ("strong", "shapes"): dict(correlation=0.99, epochs=12, augment=False)
     | dict(lr=4e-3, div_batch=50, lam=0.1),
-    ("strong", "mnist-cifar"): dict(correlation=0.98),
+    ("strong", "mnist-cifar"): dict(correlation=0.98, heads=8, lam=0.01),
     ("complete", "shapes"): dict(correlation=1.0),
     ("complete", "mnist-cifar"): dict(correlation=1.0),
 }

@@ -84,9 +84,18 @@ WHY = beside_erm([SHAPES], "eq6", "on-data")
 SAME_TIME = GENTLE | {"epochs": 24, "lam": 0}  # a step of the preset's on-data takes two of ERM's
 STRONG = [*WHY, SHAPES | {"loss": "scores"}, *at_its_best(GENTLE), SAME_TIME]
 STRONG += beside_erm([GENTLE | {"epochs": 36}], "on-data")
-STRONG_REAL = beside_erm([{"preset": "strong"}], "on-data")
-REAL_TUNING = beside_erm([{"preset": "strong"}, {"preset": "strong", "lr": 4e-3}], "on-data")
 LONG = beside_erm([GENTLE | {"epochs": 72}], "on-data")
+
+REAL: Record = {"preset": "strong"}
+FOUR_HEADS = REAL | {"heads": 4}
+MANY_HEADS = REAL | {"heads": 16, "div_batch": 5}  # the best for ERM
+REAL_TRIED = [FOUR_HEADS | {"lr": 4e-3}, FOUR_HEADS, REAL, MANY_HEADS]
+REAL_TUNING = paired(REAL_TRIED, 0.1) + [REAL | {"lam": lam} for lam in (0.01, 1)]
+REAL_TUNING += [recipe | {"loss": "on-data"} for recipe in REAL_TRIED]
+STRONG_REAL = beside_erm([REAL], "eq6", "scores", "on-data")
+STRONG_REAL += beside_erm([FOUR_HEADS], "on-data") + beside_erm([MANY_HEADS])
+LONG_REAL = beside_erm([REAL | {"epochs": 60}], "on-data")
+
 QUICK = beside_erm([{}], "on-data")
 WATERBIRDS_ON_DATA = beside_erm([BIRDS | {"probe": "groups"}], "on-data")
 

@@ -177,3 +177,6 @@ def test_the_headline_figures_are_those_of_the_stored_runs():
     assert row in readme
     for over in (erm, grids.SAME_TIME):
         assert data.interval(summary.gains(runs, on_data, "head.ood", over)) in readme
+    for figure in ("head.ood", "subset.ood"):
+        gains = summary.gains(runs, grids.REAL | {"loss": "on-data"}, figure)
+        assert data.interval(gains) in readme
