@@ -32,6 +32,7 @@ STUDIES = {
     "real-tuning": Study("strong-tuning", grids.REAL_TUNING, range(100, 102)),
     "long": Study("strong", grids.LONG, range(3)),
     "long-real": Study("strong", grids.LONG_REAL, range(3)),
+    "longer-real": Study("strong", grids.LONGER_REAL, range(3)),
     "quick": Study("quick", grids.QUICK, range(5)),
     "complete": Study("strong", grids.COMPLETE, range(5)),
     "limits": Study("strong", grids.LIMITS, range(3)),

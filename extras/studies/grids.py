@@ -95,6 +95,7 @@ REAL_TUNING += [recipe | {"loss": "on-data"} for recipe in REAL_TRIED]
 STRONG_REAL = beside_erm([REAL], "eq6", "scores", "on-data")
 STRONG_REAL += beside_erm([FOUR_HEADS], "on-data") + beside_erm([MANY_HEADS])
 LONG_REAL = beside_erm([REAL | {"epochs": 60}], "on-data")
+LONGER_REAL = beside_erm([REAL | {"epochs": 120}], "on-data")
 
 QUICK = beside_erm([{}], "on-data")
 WATERBIRDS_ON_DATA = beside_erm([BIRDS | {"probe": "groups"}], "on-data")
