@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import data
-from extras.experiment import datasets, devices, methods, models, store, training, workers
+from extras.experiment import datasets, devices, digests, methods, models, store, training, workers
 from extras.experiment.settings import configure
 from extras.studies import Record, collages, losses, probes
 
@@ -18,11 +18,16 @@ FIRST_TUNING_SEED = 100
 
 
 def measure(
-    settings: Record, seed: int, machine: Record, tick: workers.Tick | None = None
+    settings: Record,
+    seed: int,
+    machine: Record,
+    tick: workers.Tick | None = None,
+    folder: Path | None = None,
 ) -> Record:
     """One run. `settings` are flags of the main command, and perhaps a `collage` or a `probe`.
 
-    ERM is `lam` 0. A `loss` is one of the command's, or a variant of Eq. 6.
+    ERM is `lam` 0. A `loss` is one of the command's, or a variant of Eq. 6. Until the run
+    ends, `folder` holds its last finished epoch, to go on from after a stop.
     """
     flags = {"dataset": "mnist-cifar"} | settings
     loss, probe, collage = (
@@ -39,7 +44,11 @@ def measure(
     dataset = collages.variant(collage, dataset, seed) if collage else dataset
     steps = config.epochs * (len(dataset.train) // config.batch_size)
     options = {"loss": losses.variant(loss, steps)} if loss in losses.VARIANTS else {}
-    model, run = training.fit(config, dataset, methods.method(name, config), tick=tick, **options)
+    method, resume = methods.method(name, config), None
+    if folder and loss not in losses.VARIANTS:  # warm-up would count its steps anew
+        made_with = [digests.shared(config, dataset, True, ""), digests.of_loss(method)]
+        resume = folder / f"{store.text_digest([settings, seed, *made_with])}.partial.pt"
+    model, run = training.fit(config, dataset, method, tick=tick, resume=resume, **options)
 
     rows: Record = run["rows"]
     if probe in ("labels", "groups"):
@@ -56,6 +65,8 @@ def measure(
     if probe == "groups":
         for i, head in enumerate(run["heads"]):
             figures |= {f"{cue}.{i}": head[cue] for cue in ("val_robust", "val_spurious")}
+    if resume:
+        resume.unlink()
     device = model.device
     return {
         "settings": settings,
@@ -90,7 +101,8 @@ def missing(runs: list[Record], grid: list[Record], seeds: range) -> list[tuple[
 def complete(path: Path, grid: list[Record], seeds: range, machine: Record, jobs: int) -> None:
     """Train what `path` lacks, `jobs` runs at a time on one thread each."""
     runs = read(path)
-    todo = [partial(measure, *job, machine) for job in missing(runs, grid, seeds)]
+    one = partial(measure, folder=path.parent)
+    todo = [partial(one, *job, machine) for job in missing(runs, grid, seeds)]
     if reused := len(grid) * len(seeds) - len(todo):
         print(
             f"Reprinting {reused} runs from {path}, made with the code of their day. "

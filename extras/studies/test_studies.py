@@ -76,6 +76,31 @@ def test_a_sweep_trains_only_what_is_missing_and_tuning_keeps_no_test_figure(tmp
     assert summary.gains([kept, trained], grid[1], "all.val") == [trained["figures"]["all.val"] + 1]
 
 
+def stop_half_way(share):
+    if share >= 0.5:
+        raise KeyboardInterrupt
+
+
+def test_a_stopped_run_goes_on_from_its_last_epoch_to_the_same_figures(tmp_path):
+    job, shares = (TINY | {"epochs": 2, "probe": "epochs"}, 0, {"device": "cpu"}), []
+    with pytest.raises(KeyboardInterrupt):
+        sweep.measure(*job, stop_half_way, tmp_path)
+    assert sweep.measure(*job, shares.append, tmp_path) == sweep.measure(*job)
+    assert shares[0] == 0.5 and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("change", ["settings", "seed", "code"])
+def test_a_stopped_run_is_never_taken_for_another(change, tmp_path, monkeypatch):
+    settings, shares = TINY | {"epochs": 2}, []
+    with pytest.raises(KeyboardInterrupt):
+        sweep.measure(settings, 0, {"device": "cpu"}, stop_half_way, tmp_path)
+    if change == "code":
+        monkeypatch.setattr("diversevit.diversity_loss", lambda grads: grads.square().mean())
+    settings |= {"lr": 1e-5} if change == "settings" else {}
+    sweep.measure(settings, int(change == "seed"), {"device": "cpu"}, shares.append, tmp_path)
+    assert shares[0] == 0
+
+
 @pytest.fixture(scope="module")
 def trained():
     """A small model that has learnt both cues, and its images."""
