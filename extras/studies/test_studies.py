@@ -205,3 +205,11 @@ def test_the_headline_figures_are_those_of_the_stored_runs():
     for figure in ("head.ood", "subset.ood"):
         gains = summary.gains(runs, grids.REAL | {"loss": "on-data"}, figure)
         assert data.interval(gains) in readme
+
+
+@pytest.mark.parametrize("way", ["all", "head", "all_best_epoch", "head_best_epoch"])
+def test_the_full_size_figures_are_those_of_the_stored_runs(way):
+    runs, pair = sweep.read(command.DOCS / "results/paper.json"), grids.PAPER[2:]
+    cells = [data.spread(list(summary.values(runs, one, f"{way}.ood").values())) for one in pair]
+    cells.append(", ".join(f"{gain:+.1f}" for gain in summary.gains(runs, pair[1], f"{way}.ood")))
+    assert " | ".join(cells) in (command.DOCS / "reproduce.md").read_text(encoding="utf-8")
