@@ -26,16 +26,16 @@ def probability_gradients(model: ViT, tokens: Tensor) -> Tensor:
     return torch.stack([torch.autograd.grad(h, x, at, create_graph=True)[0] for h, at in pairs], 1)
 
 
-def variant(name: str, steps: int) -> Objective:
+def variant(name: str, steps: int, done: int = 0) -> Objective:
     """Each changes one thing in the paper's loss.
 
-    warm-up      λ rises from 0 over the first half of the `steps`
+    warm-up      λ rises from 0 over the first half of the `steps`, of which `done` are past
     probability  the score that is differentiated
     whole        one cosine for each pair of heads over all tokens, so that place counts too
     """
     if name not in VARIANTS:
         raise ValueError(f"There is no loss named {name!r}")
-    calls = itertools.count(1)
+    calls = itertools.count(done + 1)
 
     def loss(model: ViT, images: Tensor, labels: Tensor, config: Config) -> tuple[Tensor, Tensor]:
         tokens = model.trunk(images)

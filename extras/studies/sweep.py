@@ -1,7 +1,7 @@
 """Train each of many settings at each of many seeds, and keep every finished run in a file."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -42,12 +42,17 @@ def measure(
         backbone = models.placed(models.backbone(config), config) if config.backbone else None
     dataset = datasets.load_for(config, backbone.trunk if backbone else None)
     dataset = collages.variant(collage, dataset, seed) if collage else dataset
-    steps = config.epochs * (len(dataset.train) // config.batch_size)
-    options = {"loss": losses.variant(loss, steps)} if loss in losses.VARIANTS else {}
-    method, resume = methods.method(name, config), None
-    if folder and loss not in losses.VARIANTS:  # warm-up would count its steps anew
-        made_with = [digests.shared(config, dataset, True, ""), digests.of_loss(method)]
+    method, resume, options = methods.method(name, config), None, {}
+    if folder:
+        weights = store.weights_digest(backbone) if backbone else ""
+        made_with = [digests.shared(config, dataset, True, weights), digests.of_loss(method)]
+        if loss in losses.VARIANTS:
+            made_with.append({"the variant's code": digests.fingerprint(losses.variant)})
         resume = folder / f"{store.text_digest([settings, seed, *made_with])}.partial.pt"
+    if loss in losses.VARIANTS:
+        past = store.read_checkpoint(resume)["history"] if resume and resume.exists() else []
+        steps = len(dataset.train) // config.batch_size
+        options["loss"] = losses.variant(loss, config.epochs * steps, len(past) * steps)
     model, run = training.fit(config, dataset, method, tick=tick, resume=resume, **options)
 
     rows: Record = run["rows"]
@@ -101,8 +106,10 @@ def missing(runs: list[Record], grid: list[Record], seeds: range) -> list[tuple[
 def complete(path: Path, grid: list[Record], seeds: range, machine: Record, jobs: int) -> None:
     """Train what `path` lacks, `jobs` runs at a time on one thread each."""
     runs = read(path)
-    one = partial(measure, folder=path.parent)
-    todo = [partial(one, *job, machine) for job in missing(runs, grid, seeds)]
+    todo: list[Callable[[workers.Tick], Record]] = [
+        partial(measure, settings, seed, machine, folder=path.parent)
+        for settings, seed in missing(runs, grid, seeds)
+    ]
     if reused := len(grid) * len(seeds) - len(todo):
         print(
             f"Reprinting {reused} runs from {path}, made with the code of their day. "

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 
 import data
 import diversevit as dv
+from extras.experiment.tests.conftest import folder  # noqa: F401
+from extras.experiment.tests.test_backbones import saved
 from extras.studies import __main__ as command
 from extras.studies import collages, dfr, grids, losses, probes, summary, sweep
 
@@ -81,24 +83,42 @@ def stop_half_way(share):
         raise KeyboardInterrupt
 
 
-def test_a_stopped_run_goes_on_from_its_last_epoch_to_the_same_figures(tmp_path):
-    job, shares = (TINY | {"epochs": 2, "probe": "epochs"}, 0, {"device": "cpu"}), []
+@pytest.mark.parametrize("extra", [{"probe": "epochs"}, {"loss": "warm-up", "lam": 9}])
+def test_a_stopped_run_goes_on_from_its_last_epoch_to_the_same_figures(extra, tmp_path):
+    job, shares = (TINY | {"epochs": 2} | extra, 0, {"device": "cpu"}), []
     with pytest.raises(KeyboardInterrupt):
         sweep.measure(*job, stop_half_way, tmp_path)
     assert sweep.measure(*job, shares.append, tmp_path) == sweep.measure(*job)
     assert shares[0] == 0.5 and not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("change", ["settings", "seed", "code"])
+@pytest.mark.parametrize("change", ["settings", "seed", "code", "variant"])
 def test_a_stopped_run_is_never_taken_for_another(change, tmp_path, monkeypatch):
-    settings, shares = TINY | {"epochs": 2}, []
+    settings, shares = TINY | {"epochs": 2, "loss": "whole" if change == "variant" else "eq6"}, []
     with pytest.raises(KeyboardInterrupt):
         sweep.measure(settings, 0, {"device": "cpu"}, stop_half_way, tmp_path)
     if change == "code":
         monkeypatch.setattr("diversevit.diversity_loss", lambda grads: grads.square().mean())
+    if change == "variant":
+        monkeypatch.setattr(losses, "probability_gradients", lambda model, tokens: tokens)
     settings |= {"lr": 1e-5} if change == "settings" else {}
     sweep.measure(settings, int(change == "seed"), {"device": "cpu"}, shares.append, tmp_path)
     assert shares[0] == 0
+
+
+def test_a_stopped_run_starts_anew_only_if_its_pretrained_weights_changed(folder, tmp_path):  # noqa: F811
+    vit, machine, starts = tmp_path / "vit", {"device": "cpu", "data": tmp_path}, []
+    settings = {"dataset": str(folder), "backbone": str(vit), "image_size": 8, "epochs": 2}
+    settings |= {"batch_size": 4, "div_batch": 4}
+    for change in (0, 1):
+        backbone, shares = saved(vit), []
+        with pytest.raises(KeyboardInterrupt):
+            sweep.measure(settings, 0, machine, stop_half_way, tmp_path)
+        backbone.layernorm.bias += change
+        backbone.save_pretrained(vit)
+        sweep.measure(settings, 0, machine, shares.append, tmp_path)
+        starts.append(shares[0])
+    assert starts == [0.5, 0]
 
 
 @pytest.fixture(scope="module")
