@@ -1,6 +1,7 @@
 """The studies measure what they say, and their stored runs are what the docs show."""
 
 import shutil
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -227,9 +228,17 @@ def test_the_headline_figures_are_those_of_the_stored_runs():
         assert data.interval(gains) in readme
 
 
-@pytest.mark.parametrize("way", ["all", "head", "all_best_epoch", "head_best_epoch"])
-def test_the_full_size_figures_are_those_of_the_stored_runs(way):
-    runs, pair = sweep.read(command.DOCS / "results/paper.json"), grids.PAPER[2:]
-    cells = [data.spread(list(summary.values(runs, one, f"{way}.ood").values())) for one in pair]
-    cells.append(", ".join(f"{gain:+.1f}" for gain in summary.gains(runs, pair[1], f"{way}.ood")))
-    assert " | ".join(cells) in (command.DOCS / "reproduce.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("epoch", ["", "_best_epoch"])
+def test_the_full_size_figures_are_those_of_the_stored_runs(epoch):
+    runs, (erm, div) = sweep.read(command.DOCS / "results/paper.json"), grids.PAPER[2:]
+    page = (command.DOCS / "reproduce.md").read_text(encoding="utf-8")
+    readme = (command.DOCS.parent / "README.md").read_text(encoding="utf-8")
+    cells = []
+    for way in (f"all{epoch}", f"head{epoch}"):
+        for settings in (erm, div):
+            same, ood = (summary.values(runs, settings, f"{way}.{s}") for s in ("id", "ood"))
+            cells.append(f"{statistics.fmean(same.values()):.1f} / {data.spread([*ood.values()])}")
+        gains = summary.gains(runs, div, f"{way}.ood")
+        assert f"{data.interval(gains)} | {', '.join(f'{gain:+.1f}' for gain in gains)}" in page
+    assert " | ".join(cells) in page
+    assert data.interval(summary.gains(runs, div, f"head{epoch}.ood")) in readme
