@@ -158,8 +158,8 @@ def test_pruning_zeroes_heads_and_rescales_the_rest(changes, keep):
     model, images, labels = small(**changes)
     expected = torch.stack([literal(model, image, keep)[0] for image in images])
     torch.testing.assert_close(model(images, keep=keep), expected)
-    cached = dv.HeadOutputs(model.float(), data.Split(images, labels))
-    torch.testing.assert_close(cached(keep), expected.float())
+    scored = dv.predict(model.float(), data.Split(images, labels), keep)
+    torch.testing.assert_close(scored, expected.float())
 
 
 def test_keeping_all_heads_changes_nothing():
@@ -186,21 +186,30 @@ def test_the_values_of_both_schedules():
     assert steps == pytest.approx([1, 1, 0.1, 0.01])
     cycle = [dv.learning_rate(dv.Recipe(lr=2), x) for x in (0, 0.125, 0.25, 0.625, 1)]
     assert cycle == pytest.approx([0.08, 1.08, 2, 1, 0])
+    assert dv.learning_rate(dv.Recipe(), 1.5) == 0
+
+
+def test_a_warm_up_is_counted_in_epochs_and_the_control_adds_only_that():
+    recipe = dv.Recipe(lr=1, epochs=10, schedule="constant", warmup=4)
+    assert [dv.learning_rate(recipe, x) for x in (0, 0.1, 0.4, 0.9)] == [0, 0.25, 1, 1]
+    assert dv.control(recipe) == replace(recipe, lam=0)
+    assert dv.control(replace(recipe, warmup=0)) == replace(recipe, lam=0, warmup=2)
 
 
 def test_training_follows_the_schedule_and_sees_each_image_once_an_epoch():
     model, steps = small()[0].float(), []
     split = data.Split(torch.rand(6, 3, 8, 12), torch.arange(6))
     recipe = dv.Recipe(epochs=2, batch_size=3, augment=False)
-    optimizer = dv.adam(model, recipe)
+    optimizers = []
 
     def loss(model, images, labels, recipe):
         assert model.training and torch.equal(images, split.inputs[labels])
         assert all(weight.grad is None for weight in model.parameters())
-        steps.append((optimizer.param_groups[0]["lr"], labels.tolist()))
-        return model(images).sum(), None
+        steps.append((optimizers[0].param_groups[0]["lr"], labels.tolist()))
+        return model(images).sum(), torch.tensor(float(len(steps)))
 
-    dv.train_model(model, split, recipe, optimizer, range(2), loss)
+    means = list(dv.training(model, split, recipe, loss, lambda x: optimizers.append(x) or 0))
+    assert means == [1.5, 3.5]
     rates, (a, b, c, d) = zip(*steps, strict=True)
     assert list(rates) == [dv.learning_rate(recipe, step / 4) for step in range(4)]
     assert sorted(a + b) == sorted(c + d) == list(range(6)) and a + b != c + d
@@ -224,7 +233,7 @@ def trained(lam, seed):
     model, untrained = dv.ViT(shape), dv.ViT(shape)
     untrained.load_state_dict(model.state_dict())
     recipe = dv.Recipe(seed, epochs=4, batch_size=50, lr=1e-2, augment=False, lam=lam)
-    dv.train_model(model, two_cues(1000, 0.9, seed), recipe, dv.adam(model, recipe), range(4))
+    list(dv.training(model, two_cues(1000, 0.9, seed), recipe))
     return untrained, model
 
 
@@ -239,35 +248,46 @@ def test_training_lowers_l_div_if_lambda_is_positive_and_not_otherwise():
 
 
 def test_on_a_shortcut_pruning_to_the_selected_head_raises_ood_accuracy():
-    gains = []
+    gains, shape = [], replace(dv.QUICK, image_size=(48, 24), depth=1)
     for seed in range(3):  # one alone would pass or fail by luck
-        dataset, recipe = data.shapes(0.9, seed), dv.Recipe(seed, epochs=4, lr=4e-3, lam=0)
-        torch.manual_seed(seed)
-        model = dv.ViT(replace(dv.QUICK, image_size=(48, 24), depth=1))
-        dv.train_model(model, dataset.train, recipe, dv.adam(model, recipe), range(recipe.epochs))
-        keep = dv.select_head(dv.HeadOutputs(model, dataset.val), dataset.val)
-        test = dv.HeadOutputs(model, dataset.test)
-        gains.append(dataset.test.accuracy(test(keep)) - dataset.test.accuracy(test()))
+        recipe = dv.Recipe(seed, epochs=4, lr=4e-3, lam=0)
+        rows = dv.fit(data.shapes(0.9, seed), shape, recipe, "cpu").rows
+        gains.append(rows["head"]["ood"] - rows["all"]["ood"])
     assert np.mean(gains) > 3
 
 
-def test_table_1_trains_twins_and_selects_on_the_validation_split(source, monkeypatch, capsys):
+def test_a_loss_that_turns_nan_ends_the_training():
+    split = data.Split(torch.rand(6, 3, 8, 12), torch.arange(6) % 3)
+    with pytest.raises(FloatingPointError, match="NaN"):
+        list(dv.training(small()[0].float(), split, dv.Recipe(lr=1e30, batch_size=2)))
+
+
+def test_table_1_trains_triplets_and_selects_on_the_validation_split(source, monkeypatch, capsys):
     begun, chosen_on, select_head = [], [], dv.select_head
 
-    def train_model(model, split, recipe, *_):
-        begun.append((model.trunk.cls.sum().item(), len(split), recipe))
+    def training(model, split, recipe):
+        begun.append((model.trunk.cls.sum().item(), model.config.depth, len(split), recipe))
+        return [0.5]
 
-    def spy(outputs, split):
-        chosen_on.append((len(outputs.cls), len(split)))
-        return select_head(outputs, split)
+    def spy(alone, split):
+        chosen_on.append((len(alone[0]), len(split)))
+        return select_head(alone, split)
 
-    monkeypatch.setattr(dv, "train_model", train_model)
+    monkeypatch.setitem(data.COLLAGES, "shapes", data.mnist_cifar)  # whose stand-in is small
+    monkeypatch.setattr(dv, "training", training)
     monkeypatch.setattr(dv, "select_head", spy)
-    dv.table_1("mnist-cifar", source)
-    (weights, n, erm), div = begun
-    assert div == (weights, n, replace(erm, lam=0.1)) and (n, erm.lam) == (80, 0)
-    assert chosen_on == [(20, 20)] * 2  # the test splits have 80 images
-    assert "MNIST-CIFAR" in capsys.readouterr().out
+    runs = dv.table_1("shapes", source, 4, seeds=2, device="cpu", depth=1, lam=2.0)
+    div = replace(dv.MINI_RECIPE, seed=4, lam=2.0)
+    assert begun[:3] == [
+        (begun[0][0], 1, 80, x) for x in (replace(div, lam=0), div, dv.control(div))
+    ]
+    assert begun[3][0] != begun[0][0] and begun[3][3].seed == 5
+    assert chosen_on == [(20, 20)] * 6  # the test splits have 80 images
+    a, b = (run.rows["head"]["ood"] for run in runs["Div"])
+    (line,) = [x for x in capsys.readouterr().out.splitlines() if x.startswith("Div + Sel")]
+    assert line[36:50].strip() == f"{(a + b) / 2:.1f} ± {abs(a - b) / math.sqrt(2):.1f}"
+    bars = [bar.get_height() for bar in data.draw_runs(runs).axes[4].patches]
+    assert bars == np.array(runs["Div"][0].cues).T.flatten().tolist()
 
 
 def test_the_two_files_print_table_1_alone_beside_a_folder_called_extras(source, tmp_path):
@@ -281,12 +301,11 @@ def test_the_two_files_print_table_1_alone_beside_a_folder_called_extras(source,
             [sys.executable, *words], cwd=tmp_path, capture_output=True, text=True
         )
 
-    done = python("-c", f"import diversevit; diversevit.table_1('mnist-cifar', {source!r})")
-    names = [line[:11].strip() for line in done.stdout.splitlines()[-4:]]
+    done = python("-c", f"from diversevit import *; table_1('mnist-cifar', {source!r}, epochs=1)")
+    names = [line[:22].strip() for line in done.stdout.splitlines()[-4:]]
     assert names == ["ERM", "Div", "ERM + Sel", "Div + Sel"]
     refused = python("diversevit.py", "--seeds", "3")
-    assert refused.returncode == 1 and "pip install" in refused.stderr
-    assert refused.stderr.count("\n") == 1
+    assert refused.returncode == 1 and "pip install" in refused.stderr.splitlines()[-1]
 
 
 # Input that would be misread ----------------------------------------------------------------------
@@ -303,6 +322,8 @@ def test_the_two_files_print_table_1_alone_beside_a_folder_called_extras(source,
         [True, False, True],
         torch.tensor([True, False, False]),
         [1, 0, 1],
+        [0, 0, 1, 1],
+        2,
     ],
 )
 def test_keep_takes_head_numbers_and_nothing_else(keep):
@@ -311,14 +332,34 @@ def test_keep_takes_head_numbers_and_nothing_else(keep):
         model(images, keep=keep)
 
 
-def test_bytes_doubles_tokens_and_inference_mode_are_refused_with_the_remedy():
+def test_bytes_and_tokens_are_not_taken_for_images():
     model, images, _ = small()
-    model, tokens = model.float(), torch.zeros(4, 7, 6)
-    for wrong, remedy in ((images.byte(), "/ 255"), (images, "float32"), (tokens, "images, not")):
-        with pytest.raises(data.InputError, match=remedy):
+    for wrong in (images.byte(), torch.zeros(4, 7, 6)):
+        with pytest.raises(data.InputError, match=r"batch of \(8, 12\) floats in 0 to 1"):
             model(wrong)
-    with torch.inference_mode(), pytest.raises(data.InputError, match="use torch.no_grad"):
-        dv.head_gradients(model, images.float())
+
+
+def test_a_frozen_model_has_the_same_head_gradients():
+    model, images, _ = small()
+    expected = dv.head_gradients(model, images)
+    with torch.no_grad():
+        torch.testing.assert_close(dv.head_gradients(model.requires_grad_(False), images), expected)
+
+
+def test_l_div_under_float16_autocast_is_the_float32_value():
+    model, images, labels = small()
+    model, images, recipe = model.float(), images.float(), dv.Recipe(lam=1.0)
+    model.classifier.weight.data *= 1e-5  # so that the gradients are as tiny as a trained model's
+    expected, grads = (
+        dv.objective(model, images, labels, recipe)[0],
+        dv.head_gradients(model, images)[1],
+    )
+    with torch.autocast("cpu", torch.float16):
+        found, l_div = dv.objective(model, images, labels, recipe)[0], dv.diversity_loss(grads)
+        assert dv.diversity_loss(torch.zeros(1, 2, 3, 4).half()) == 0
+    torch.testing.assert_close(found, expected, atol=0, rtol=1e-2)
+    torch.testing.assert_close(l_div, dv.diversity_loss(grads), atol=0, rtol=1e-2)
+    assert all(grad.isfinite().all() for grad in weight_gradients(model, found))
 
 
 # The data -----------------------------------------------------------------------------------------
@@ -336,28 +377,12 @@ def test_augmentation_shifts_over_black_and_mirrors_every_other_image():
     assert shifts == {(down, right) for down in range(-2, 3) for right in range(-2, 3)}
 
 
-def test_a_sample_is_random_and_fixed_by_its_seed():
-    split = data.Split(torch.arange(6000), torch.arange(6000) % 2)
-    sample = split.sample(3000)
-    assert 0.45 < sample.labels.float().mean() < 0.55 and len(sample.inputs.unique()) == 3000
-    assert torch.equal(sample.inputs % 2, sample.labels)
-    assert torch.equal(split.sample(3000).inputs, sample.inputs)
-    assert not torch.equal(split.sample(3000, seed=1).inputs, sample.inputs)
-
-
-def test_each_accuracy_has_the_weighting_that_it_names():
-    def split(sizes):
-        groups = torch.arange(4).repeat_interleave(torch.tensor(sizes))
-        return data.Split(torch.empty(0), groups // 2, groups % 2)
-
-    train, test = split([70, 5, 5, 20]), split([4, 4, 1, 1])
-    dataset = data.Dataset("", "", ["a", "b"], ["x", "y"], [0, 1], train, test, test)
-    one_class = F.one_hot(torch.zeros(10).long(), 2)
-    row = dataset.scores(one_class, one_class, one_class)
-    assert (row["ood"], row["id"], row["worst_group"]) == (80, 75, 0)
-    shortcut = F.one_hot(test.spurious, 2)
-    cues = dataset.cues(shortcut, shortcut)
-    assert (cues["robust"], cues["spurious"]) == (50, 100)
+def test_a_model_that_answers_one_class_shows_in_the_worst_group():
+    groups = torch.arange(4).repeat_interleave(torch.tensor([4, 4, 1, 1]))
+    test, same = data.Split(groups, groups // 2, groups % 2), data.Split(groups, groups % 2)
+    dataset = data.Dataset("", ["a", "b"], ["x", "y"], test, test, test, same)
+    row = dataset.scores(lambda split: F.one_hot(0 * split.labels, 2))
+    assert row == {"id": 50, "ood": 80, "worst_group": 0}
 
 
 def source_arrays():
@@ -383,10 +408,10 @@ def sizes(split):
 
 
 def test_groups_have_exact_sizes(source):
-    dataset = data.collages("mnist-cifar", source, 0.75, 0)
+    dataset = data.mnist_cifar(0.75, 0, source)
     assert sizes(dataset.train) == sizes(dataset.id_test) == [30, 10, 10, 30]
     assert (sizes(dataset.val), sizes(dataset.test)) == ([5] * 4, [20] * 4)
-    assert sizes(data.collages("mnist-cifar", source, 1, 0).train) == [40, 40]
+    assert sizes(data.mnist_cifar(1, 0, source).train) == [40, 40]
     shapes = data.shapes(0.9, 0)
     assert (sizes(shapes.train), sizes(shapes.test)) == ([1800, 200, 200, 1800], [400] * 4)
     assert "synthetic" in shapes.source
@@ -397,7 +422,7 @@ def test_collages_show_their_labels_and_no_split_shares_an_image(source):
     for name in ("train_digit", "test_digit", "train_vehicle", "test_vehicle"):
         images = (image.tobytes() for image in arrays[f"{name}s"])
         kinds |= zip(images, arrays[f"{name}_labels"], strict=True)
-    dataset, used = data.collages("mnist-cifar", source, 0.9, 3), {}
+    dataset, used = data.mnist_cifar(0.9, 3, source), {}
     for name in ("train", "val", "test", "id_test"):
         split = getattr(dataset, name)
         pixels = split.inputs.permute(0, 2, 3, 1).numpy()

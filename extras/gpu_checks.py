@@ -1,4 +1,4 @@
-"""Everything that needs a CUDA device: tests, both commands, benchmark, the paper's Table 1.
+"""Everything that needs a CUDA device: tests, both commands, benchmark, the study `paper`.
 
 It stops after --minutes, and the same command goes on from there.
 """
@@ -10,9 +10,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import data
-from extras.experiment import devices, terminal
-from extras.experiment.settings import COLLAGES
+from diversevit import data
+
+from .experiment import devices, terminal
 
 
 def pieces(cache: str, out: Path, seeds: str) -> dict[str, list[str]]:
@@ -23,16 +23,13 @@ def pieces(cache: str, out: Path, seeds: str) -> dict[str, list[str]]:
         return {name: ["diversevit.py", "--dataset", dataset, *where, *flags]}
 
     found = {"tests": ["-m", "pytest", "-q", "extras/experiment/tests/test_devices.py"]}
-    for dataset in COLLAGES:
-        for device in ("cuda", "cpu"):
-            found |= command(f"{dataset}-{device}", dataset, "--device", device)
+    for dataset in data.COLLAGES:
+        found |= command(dataset, dataset, "--device=cuda")
     for jobs in ("1", "4"):  # which of these is faster should be the default on a GPU
         found |= command(f"jobs-{jobs}", "shapes", "--device=cuda", "--seeds=4", "--jobs", jobs)
     found["benchmark"] = ["-m", "extras.benchmark", "--device", "cuda"]
-    for rate in ("1e-3", "1e-4"):
-        flags = ["--device=cuda", "--preset=paper", "--lr", rate, "--seeds", seeds]
-        found |= command(f"paper-{rate}", "mnist-cifar", *flags)
-    return found
+    where = ["--data", cache, "--out", str(out), "--device=cuda", "--seeds", seeds]
+    return found | {"paper": ["-m", "extras.studies", "paper", *where]}
 
 
 def go_on(todo: dict[str, list[str]], out: Path, seconds: float) -> bool:
@@ -67,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--minutes", type=float, default=0, help="stop after so many; 0 is never")
     args = parser.parse_args(argv)
     with terminal.plain_errors():
-        devices.pick_device("cuda")
+        devices.pick("cuda")
         out, seconds = Path(args.out), 60 * args.minutes or 1e6
         finished = go_on(pieces(args.data, out, args.seeds), out, seconds)
     print("\nAll checks are done." if finished else "\nTime is up. The same command goes on.")

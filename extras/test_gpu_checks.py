@@ -3,14 +3,14 @@
 import pytest
 
 from extras import gpu_checks
-from extras.experiment import command
+from extras.experiment import cli
 
 
 def test_each_training_piece_is_a_command_with_a_folder_of_its_own(tmp_path):
     pieces = gpu_checks.pieces("cache", tmp_path, "3").values()
-    flags = [command.parser().parse_args(x[1:]) for x in pieces if x[0] == "diversevit.py"]
-    assert len({each.out for each in flags}) == len(flags) == 8
-    assert [(x.lr, x.seeds) for x in flags if "preset" in x] == [(1e-3, 3), (1e-4, 3)]
+    flags = [cli.main_parser().parse_args(x[1:]) for x in pieces if x[0] == "diversevit.py"]
+    assert len({each.out for each in flags}) == len(flags) == 4
+    assert {x.device for x in flags} == {"cuda"}
 
 
 def test_a_piece_that_is_done_is_not_run_again_and_one_that_failed_or_was_cut_off_is(tmp_path):

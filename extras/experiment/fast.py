@@ -1,9 +1,8 @@
-"""Faster forms of the plain blocks, with the same weights, outputs and gradients."""
+"""Short cuts through `model(images)`. Each is first compared with it, on a real batch."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -11,8 +10,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diversevit import QUICK, Block, Trunk, ViT
-from extras.experiment.settings import Config
+import diversevit as dv
+from diversevit import Block, Keep, ViT, data
+
+from . import datasets, devices
+from .config import Config
+
+Swap = tuple[nn.Module, str, Callable[..., Any]]  # a module, one of its methods, and a stand-in
+
+
+@contextmanager
+def swapped(swaps: Sequence[Swap]) -> Iterator[None]:
+    before = [vars(module).get(name) for module, name, _ in swaps]
+    for module, name, form in swaps:
+        setattr(module, name, form)
+    try:
+        yield
+    finally:
+        for (module, name, _), old in zip(swaps, before, strict=True):
+            setattr(module, name, old) if old else delattr(module, name)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -22,16 +38,15 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v)
 
 
-def fused(block: Block, tokens: Tensor) -> Tensor:
-    x = block.norm1(tokens)
-    maps = (block.q, block.k, block.v)
-    q, k, v = (w(x).unflatten(2, (block.H, block.d)).transpose(1, 2) for w in maps)
-    tokens = tokens + block.out(attention(q, k, v).transpose(1, 2).flatten(2))
-    return tokens + block.mlp(block.norm2(tokens))
+def fused(block: Block, x: Tensor, asking: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """`Block.attention` for all heads at once, without the weights."""
+    projected = block.q(asking), block.k(x), block.v(x)
+    q, k, v = (each.unflatten(2, (block.H, block.d)).transpose(1, 2) for each in projected)
+    return [attention(q, k, v).transpose(1, 2).flatten(2)], []  # concatenated already
 
 
 def folded(block: Block, tokens: Tensor) -> Tensor:
-    """Two linear maps for four, which pays at the paper's d = D.
+    """`Block.forward` with two linear maps for four, which pays at the paper's d = D.
 
     Q_i K_iᵀ = (x W_q W_kᵀ) xᵀ and (a V_i) W_o = (a x)(W_v W_o), so multiply the weights first.
     Then x itself is every head's keys and values, and the heads are just more queries.
@@ -46,98 +61,141 @@ def folded(block: Block, tokens: Tensor) -> Tensor:
     return tokens + block.mlp(block.norm2(tokens))
 
 
-def query_side(block: Block, x: Tensor, bias: Tensor | float = 0) -> tuple[list[Tensor], Tensor]:
-    """`Block.attend` without K and V: q (x W_k)ᵀ = (q W_kᵀ) xᵀ, and a (x W_v) = (a x) W_v.
-
-    A key bias would shift all scores alike, which softmax ignores. `bias` is added to the scores.
+def query_side(
+    block: Block, x: Tensor, asking: Tensor, bias: Tensor | float = 0
+) -> tuple[list[Tensor], list[Tensor]]:
+    """`Block.attention` for one query, without K and V: q (x W_k)ᵀ = (q W_kᵀ) xᵀ, and
+    a (x W_v) = (a x) W_v. Softmax ignores a key's bias. `bias` is added to the scores.
     """
     H, d = block.H, block.d
-    q = block.q(x[:, 0]).unflatten(1, (H, d))  # (B, H, d)
+    q = block.q(asking[:, 0]).unflatten(1, (H, d))  # (B, H, d)
     w_k, w_v = (w.weight.unflatten(0, (H, d)) for w in (block.k, block.v))  # (H, d, D)
     scores = torch.einsum("BHd,HdD->BHD", q, w_k) @ x.mT / math.sqrt(d)  # (B, H, N)
     weights = (scores + bias).softmax(dim=-1)
     heads = torch.einsum("BHD,HdD->BHd", weights @ x, w_v)
-    if block.v.bias is not None:
-        heads = heads + block.v.bias.view(H, d)
-    return list(heads.unbind(dim=1)), weights
+    heads = heads if block.v.bias is None else heads + block.v.bias.view(H, d)
+    return list(heads.split(1, dim=1)), list(weights.split(1, dim=1))
 
 
-def agrees(block: Block, plain: Callable[..., Any], form: Callable[..., Any]) -> bool:
-    """Whether a form still does what the plain block does, which a reader may have edited."""
-    generator, training = torch.Generator().manual_seed(0), block.training
-    x = 3 * torch.randn(2, 7, block.q.in_features, generator=generator)
-    found = []
-    with torch.inference_mode(False), torch.enable_grad():
-        x = x.to(block.q.weight).clone().requires_grad_()
-        block.train()
-        for function in (plain, form):
-            y = function(x)
-            y = y if isinstance(y, Tensor) else torch.cat([*y[0], y[1].flatten(1)], dim=1)
-            weights = [x, *(weight for weight in block.parameters() if weight.requires_grad)]
-            grads = torch.autograd.grad(y.sin().sum(), weights, materialize_grads=True)
-            found.append([y.detach(), torch.cat([grad.flatten() for grad in grads])])
-        block.train(training)
-    return all((a - b).norm() <= 1e-4 * a.norm() for a, b in zip(*found, strict=True))
+def close(plain: Tensor, other: Tensor, tolerance: float = 1e-3) -> bool:
+    return plain.shape == other.shape and bool((plain - other).norm() <= tolerance * plain.norm())
 
 
-def has_bfloat16(config: Config, device: torch.device) -> bool:
-    """Only on a CPU that has instructions for it: on others it is slower."""
-    supported = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)
-    return getattr(config, "bfloat16", False) and device.type == "cpu" and supported()
+def agrees(model: ViT, swaps: Sequence[Swap], images: Tensor) -> bool:
+    """Whether the swaps keep the outputs and gradients of a model that a reader may have edited."""
+    training, buffers = model.training, [buffer.clone() for buffer in model.buffers()]
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def computed() -> list[Tensor]:
+        with torch.no_grad():
+            scored = model.eval().features(images)
+        with torch.enable_grad():
+            logits, seen = recorded(model.train(), images)
+            total = logits.sin().sum() + seen["features"].sin().sum()  # a classifier may be all 0
+            grads = torch.autograd.grad(total, weights, materialize_grads=True)
+        return [scored, logits, torch.cat([grad.flatten() for grad in grads])]
+
+    def restored(found: list[Tensor]) -> list[Tensor]:
+        for buffer, old in zip(model.train(training).buffers(), buffers, strict=True):
+            buffer.copy_(old)
+        return found
+
+    plain = restored(computed())
+    with suppress(Exception), swapped(swaps):  # after an edit, a form may not even run
+        return all(map(close, plain, restored(computed())))
+    return bool(restored([]))
 
 
-def precision(config: Config, device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast("cpu", torch.bfloat16) if has_bfloat16(config, device) else nullcontext()
-
-
-def in_16_bits(trunk: Trunk, images: Tensor) -> Tensor:
-    """The trunk alone, and only in training: L_Div's tiny gradients need float32."""
-    with torch.autocast("cpu", torch.bfloat16, enabled=trunk.training):
-        return type(trunk).forward(trunk, images)
-
-
-Swap = tuple[nn.Module, str, Callable[..., Any]]  # a module, one of its methods, and a stand-in
-
-
-def checked_form(block: Block, name: str, form: Callable[..., Any]) -> list[Swap]:
-    faster = partial(form, block)
-    return [(block, name, faster)] if agrees(block, getattr(block, name), faster) else []
-
-
-def trunk_forms(trunk: Trunk) -> list[Swap]:
-    shape, swaps = trunk.config, []
-    form = folded if shape.head_dim == shape.dim and not shape.qkv_bias else fused
-    for block in trunk.blocks:
-        swaps += checked_form(block, "forward", form) if isinstance(block, Block) else []
-    return swaps
-
-
-@contextmanager
-def swapped(swaps: list[Swap]) -> Iterator[None]:
-    swaps = [swap for swap in swaps if swap[1] not in vars(swap[0])]  # those not yet in place
-    for module, name, form in swaps:
-        setattr(module, name, form)
-    try:
-        yield
-    finally:
-        for module, name, _ in swaps:
-            delattr(module, name)
+def precision(config: Config) -> str:
+    """bfloat16 only on a CPU that has instructions for it: on others it is slower."""
+    supported = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    wanted = config.bfloat16 and not config.backbone and devices.pick(config.device).type == "cpu"
+    return "bfloat16" if wanted and supported else "float32"
 
 
 def forms(model: ViT, config: Config) -> list[Swap]:
-    """None for the two files' own model in float32: there they gain little, and the plain blocks
-    give `table_1`'s numbers digit for digit.
-    """
-    rough = has_bfloat16(config, model.device)
-    if not rough and replace(model.config, image_size=QUICK.image_size) == QUICK:
+    """None where `table_1` can do the same run, so that the two agree digit for digit."""
+    in_table_1 = config.dataset in data.COLLAGES and config.preset in ("mini", "quick")
+    if in_table_1 and precision(config) == "float32":
         return []
-    swaps = checked_form(model.last, "attend", query_side) if type(model.last) is Block else []
-    if not getattr(config, "backbone", ""):  # whose trunk has run already
-        swaps += trunk_forms(model.trunk)
-        swaps += [(model.trunk, "forward", partial(in_16_bits, model.trunk))] * rough
+    swaps: list[Swap] = [(model.last, "attention", partial(query_side, model.last))]
+    swaps *= type(model.last) is Block
+    shape = model.config
+    blocks: Any = model.trunk.blocks if config.layers == "last" else ()
+    for block in blocks:
+        if shape.head_dim == shape.dim and not shape.qkv_bias:
+            swaps.append((block, "forward", partial(folded, block)))
+        else:
+            swaps.append((block, "attention", partial(fused, block)))
     return swaps
 
 
-def accelerated(model: ViT, config: Config) -> AbstractContextManager[None]:
-    """Within this, the model runs the faster forms."""
-    return swapped(forms(model, config))
+def checked(model: ViT, swaps: list[Swap], images: Tensor) -> list[Swap]:
+    return swaps if swaps and agrees(model, swaps, images) else []
+
+
+def rounding(model: ViT, config: Config) -> list[Swap]:
+    """16 bits for the trunk alone, and only in training: L_Div's tiny gradients need float32."""
+    plain = model.trunk.forward
+
+    def in_16_bits(images: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=model.training):
+            return plain(images)
+
+    return [(model.trunk, "forward", in_16_bits)] if precision(config) == "bfloat16" else []
+
+
+def replayed(model: ViT, images: Tensor, tokens: Tensor, heads: list[Tensor], keep: Keep) -> Tensor:
+    """`model(images, keep)`, with what its trunk and its last attention gave before."""
+    done: list[Swap] = [(model.trunk, "forward", lambda _: tokens)]
+    with swapped([*done, (model.last, "attention", lambda *_, **__: (heads, []))]):
+        return type(model).forward(model, images, keep)
+
+
+def recorded(model: ViT, images: Tensor, keep: Keep = None) -> tuple[Tensor, dict[str, Any]]:
+    """The logits of `model(images, keep)`, and what it saw, with the trunk's `tokens`."""
+    seen: dict[str, Any] = {}
+    with model.trunk.register_forward_hook(lambda _, __, tokens: seen.update(tokens=tokens)):
+        return type(model).forward(model, images, keep, seen), seen
+
+
+class Outputs:
+    """`outputs(keep)` is `predict(model, split, keep)`, with the trunk run once for all of them."""
+
+    @torch.no_grad()
+    def __init__(self, model: ViT, split: data.Split) -> None:
+        self.model, self.split, self.H = model.eval(), split, model.config.heads
+        self.known: dict[tuple[int, ...], Tensor] = {}
+        parts = []
+
+        def recording(images: Tensor, keep: Keep = None) -> Tensor:
+            logits, seen = recorded(model, images, keep)
+            parts.append((seen["tokens"][:, :1].clone(), torch.stack(seen["heads"], dim=1)))
+            return logits
+
+        with swapped([(model, "forward", recording)]):
+            self.whole = dv.predict(model, split)
+        self.replays = False
+        with suppress(Exception):  # after an edit, the class token may not be enough to go on from
+            self.cls, self.heads = map(torch.cat, zip(*parts, strict=True))
+            self.image = split.batch(slice(1)).to(self.cls.device)
+            few = datasets.subset(split, torch.arange(min(len(split), 32)))
+            alone = close(dv.predict(model, few, [0]), self.replay([0])[: len(few)], 1e-4)
+            self.replays = alone and close(self.whole, self.replay(None), 1e-4)
+
+    def replay(self, keep: Keep, factors: Tensor | None = None, among: Any = slice(None)) -> Tensor:
+        """The logits of the images `among`, with each head multiplied by its factor."""
+        heads = self.heads[among]  # (images, H, 1, d)
+        heads = heads if factors is None else heads * factors.to(heads)[:, None, None]
+        return replayed(self.model, self.image, self.cls[among], [*heads.unbind(1)], keep).cpu()
+
+    @torch.no_grad()
+    def __call__(self, keep: Keep = None) -> Tensor:
+        if keep is None or sorted(keep) == list(range(self.H)):
+            return self.whole
+        return self.replay(keep) if self.replays else dv.predict(self.model, self.split, keep)
+
+    def answers(self, keep: tuple[int, ...]) -> Tensor:
+        if keep not in self.known:
+            self.known[keep] = self(keep).argmax(dim=1)
+        return self.known[keep]

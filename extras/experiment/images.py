@@ -1,40 +1,44 @@
 """Image files, as a viewer shows them."""
 
 import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image, ImageOps
 from torch import Tensor
 
-from data import InputError, reading
-from extras.experiment.terminal import note
+from diversevit import data
+
+from . import store
+from .terminal import note, progress, refuse, some
 
 MAX_PIXELS = 64_000_000
 OPEN_RANGE = ("I", "F")  # modes of 32 bits, which do not say what is white
-TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+Size = int | tuple[int, int]
 
 # Our own limit is lower than Pillow's, and its warnings about EXIF fields do not name the file.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")
 
 
+def sides(size: Size) -> tuple[int, int]:
+    both = size if isinstance(size, tuple | list) else (size, size)
+    if len(both) != 2 or not all(np.ndim(x) == 0 and x in range(1, 2049) for x in both):
+        raise data.InputError(f"An image's height and width must be from 1 to 2,048, not {size!r}")
+    return int(both[0]), int(both[1])
+
+
 def eight_bits(image: Image.Image) -> tuple[Image.Image, str]:
     """A deeper image in 8 bits, and a remark if its levels may not be what its maker meant."""
     levels = np.asarray(image)
     if image.mode not in OPEN_RANGE:  # 16 bits
-        dark = 0 < levels.max() < 4096
-        remark = "16 bits, of which at most 12 are used, so nearly black" if dark else ""
-        return Image.fromarray((levels >> 8).astype(np.uint8)), remark
+        remark = "16 bits, of which at most 12 are used, so nearly black"
+        return Image.fromarray(np.uint8(levels >> 8)), remark if 0 < levels.max() < 4096 else ""
     finite = levels[np.isfinite(levels)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
     whites = [white for white in (1, 255, 65535) if low >= 0 and high <= white]
@@ -53,26 +57,55 @@ def flattened(image: Image.Image) -> tuple[Image.Image, str]:
     return image.convert("RGB"), remark
 
 
-def decode(path: Path, size: int | tuple[int, int], crop: bool) -> tuple[Tensor, str]:
+def decode(path: Path, size: Size, crop: bool) -> tuple[Tensor, str]:
     """`load_image` in bytes, and a remark on its levels."""
-    height, width = (size, size) if isinstance(size, int) else size
-    with reading(path), Image.open(path) as stored:
+    target = sides(size)[::-1]  # Pillow has the width first
+    with store.reading(path), Image.open(path) as stored:
         if stored.width * stored.height > MAX_PIXELS:
-            raise InputError(f"{path} has more than {MAX_PIXELS:,} pixels, which is the limit")
-        # A JPEG can be decoded at a half to an eighth of its size, many times faster.
-        stored.draft(None, (2 * max(height, width),) * 2)
+            raise data.InputError(f"{path} has more than {MAX_PIXELS:,} pixels, which is the limit")
+        stored.draft(None, (2 * max(target),) * 2)  # a JPEG decodes many times faster when small
         stored.load()
-        try:  # one field only: ImageOps.exif_transpose rewrites all, and fails on a mistyped one
-            turn = TURNS.get(stored.getexif().get(ExifTags.Base.Orientation, 1))
-        except Exception:  # a viewer shows such a picture as it is stored
-            turn = None
-        image, remark = flattened(stored if turn is None else stored.transpose(turn))
-        target = (width, height)
+        with suppress(Exception):  # a mistyped field fails only once the picture has been turned
+            ImageOps.exif_transpose(stored, in_place=True)
+        image, remark = flattened(stored)
         image = ImageOps.fit(image, target, bleed=1 / 16) if crop else image.resize(target)
     return torch.from_numpy(np.array(image)).permute(2, 0, 1), remark
 
 
-def load_image(path: str | Path, size: int | tuple[int, int], crop: bool = False) -> Tensor:
+def decoded(
+    label: str, files: Sequence[Path], size: Size, crop: bool
+) -> Iterator[list[Tensor | data.InputError]]:
+    """The files a few at a time: each one's pixels in bytes, or what is wrong with it."""
+    remarks = defaultdict(list)
+
+    def one(file: Path) -> Tensor | data.InputError:
+        try:
+            pixels, remark = decode(file, size, crop)
+        except data.InputError as error:
+            return error
+        remarks[remark].append(file)
+        return pixels
+
+    threads = min(torch.get_num_threads(), 4)
+    with ThreadPoolExecutor(threads) as pool, progress(label, len(files), "image") as bar:
+        for start in range(0, len(files), 8):
+            yield (chunk := list(pool.map(one, files[start : start + 8])))
+            bar.update(len(chunk))
+    for remark in sorted(filter(None, remarks)):
+        note(f"these images have {remark}: {some(sorted(remarks[remark]))}")
+
+
+def sound(label: str, files: Sequence[Path], size: Size, crop: bool) -> Iterator[Tensor]:
+    """Batches of pixels, up to the first bad file. Then all the bad ones are named together."""
+    problems: list[str] = []
+    for chunk in decoded(label, files, size, crop):
+        problems += [str(found) for found in chunk if not isinstance(found, Tensor)]
+        if not problems:
+            yield torch.stack([found for found in chunk if isinstance(found, Tensor)])
+    refuse(f"{len(problems)} of the images cannot be used", problems)
+
+
+def load_image(path: str | Path, size: Size, crop: bool = False) -> Tensor:
     """A picture as a viewer shows it, resized whole to `size`: (3, height, width) in 0 to 1.
 
     `crop` keeps its proportions and only its centre, as is usual: 224 pixels out of 256.
@@ -81,11 +114,3 @@ def load_image(path: str | Path, size: int | tuple[int, int], crop: bool = False
     if remark:
         note(f"{path} has {remark}")
     return pixels / 255
-
-
-def has_open_range(path: Path) -> bool:
-    try:
-        with Image.open(path) as stored:
-            return stored.mode in OPEN_RANGE
-    except Exception:  # `decode` will say what is wrong with it
-        return False

@@ -1,18 +1,23 @@
-"""A ViT or a DINOv2 as Hugging Face's `transformers` saves it, loaded into our own model."""
+"""Others' weights in our own model: a Hugging Face ViT or DINOv2, and the paper's authors'."""
 
 import json
 import math
 import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from data import InputError, reading
-from diversevit import Trunk, ViT, ViTConfig
-from extras.experiment.rows import Tokens
-from extras.experiment.terminal import some
+from diversevit import Trunk, ViT, ViTConfig, data
+
+from .folders import Tokens
+from .store import reading
+from .terminal import some
+
+InputError = data.InputError
+LUMA = [0.299, 0.587, 0.114]  # how much red, green and blue count in grey
 
 FILES = ["config.json", "preprocessor_config.json", "model.safetensors"]
 SUPPORTED = (
@@ -135,11 +140,12 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
                     'call save_pretrained(folder, max_shard_size="50GB")'
                 )
         raise InputError(f"{folder / FILES[2]} is missing. {SUPPORTED}")
-    weights = {}
-    for key, tensor in load_file(folder / FILES[2]).items():
-        for theirs, ours in RENAMES.items():
-            key = re.sub(theirs, ours, key)
-        weights[key] = tensor.float()
+    return renamed(load_file(folder / FILES[2]), RENAMES)
+
+
+def renamed(weights: dict[str, Tensor], renames: dict[str, str]) -> dict[str, Tensor]:
+    for theirs, ours in renames.items():
+        weights = {re.sub(theirs, ours, key): tensor.float() for key, tensor in weights.items()}
     return weights
 
 
@@ -164,7 +170,7 @@ def adapt(weights: dict[str, Tensor], stored: dict[str, Any], shape: ViTConfig, 
             if found and block + scale in weights:
                 weights[key] = (weights[key].t() * weights[block + scale]).t()
     if (stored["num_channels"], shape.channels) == (1, 3):  # colour is first turned to grey
-        luma = torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)
+        luma = torch.tensor(LUMA).view(3, 1, 1)
         weights["trunk.embed.0.weight"] = weights["trunk.embed.0.weight"] * luma
 
 
@@ -225,3 +231,34 @@ def fill(model: ViT, weights: dict[str, Tensor], depth: int, folder: Path) -> No
                 got = "absent" if found is None else tuple(found.shape)
                 raise InputError(f"{unfit}: {key} should be {tuple(parameter.shape)}, and is {got}")
             parameter.copy_(found)
+
+
+AUTHORS = {
+    r"^vit\.": "",
+    "pos_embedding": "trunk.position",
+    "cls_token": "trunk.cls",
+    r"to_patch_embedding\.1": "trunk.embed.0",
+    r"mlp_head\.0": "norm",
+    r"mlp_head\.1": "classifier",
+    r"(?<=\d)\.0\.norm\.": ".norm1.",
+    r"(?<=\d)\.1\.norm\.": ".norm2.",
+    r"\.0\.fn\.proj\.0": ".out",
+    r"\.1\.fn\.net\.0": ".mlp.0",
+    r"\.1\.fn\.net\.3": ".mlp.2",
+    r"transformer\.layers\.5": "last",
+    r"transformer\.layers": "trunk.blocks",
+}
+
+
+def from_authors(saved: dict[str, Tensor]) -> dict[str, Any]:
+    """Their MNIST-CIFAR weights, as one of our checkpoints."""
+    weights = renamed(saved, AUTHORS)
+    weights |= {"trunk.mean": torch.zeros(1, 1, 1), "trunk.std": torch.ones(1, 1, 1)}
+    for key in [key for key in weights if ".0.fn.to_qkv" in key]:
+        names = (f"{key.partition('.0.fn')[0]}.{name}.weight" for name in "qkv")
+        weights |= zip(names, weights.pop(key).chunk(3), strict=True)
+    # They flatten a patch as (row, column, colour) for a linear map, which is our convolution.
+    linear = weights["trunk.embed.0.weight"]
+    weights["trunk.embed.0.weight"] = linear.unflatten(1, (4, 4, 3)).permute(0, 3, 1, 2)
+    about = {"model": asdict(ViTConfig()), "classes": ["car", "truck"], "config": {}}
+    return about | {"weights": weights}

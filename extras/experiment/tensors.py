@@ -1,9 +1,8 @@
 """`Dataset.of`: PyTorch data sets as the experiment's data."""
 
 import hashlib
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,97 +10,137 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
-import data
-from data import InputError
-from extras.experiment import folders, images, store
-from extras.experiment.metadata import MAX_IMAGES
-from extras.experiment.terminal import note
+from diversevit import data
 
-MAX_BYTES = 8 * 10**9
-Size = int | tuple[int, int] | None
+from . import folders, images
+from .listing import NO_VALUE, Entry, check_count, tidy
+from .terminal import note
+
+MAX_BYTES = 8 * 10**9  # of one split
+Item = tuple[Tensor, int | str, int | str]  # pixels, label, and attribute or ""
 
 
-def pixels_of(image: Any, where: str, size: Size) -> Tensor:
+def pixels_of(image: Any, where: str, size: images.Size | None) -> Tensor:
     """One image as (channels, height, width), in bytes or as float32."""
     if isinstance(image, Image.Image):
         grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"
         image, remark = images.flattened(image)
         if remark:
             note(f"{where} has {remark}")
-        image = torch.from_numpy(np.array(image)).permute(2, 0, 1)[: 1 if grey else 3]
-    elif isinstance(image, np.ndarray):
-        image = torch.from_numpy(image.copy())
+        image = np.array(image).transpose(2, 0, 1)[: 1 if grey else 3]
+    image = torch.from_numpy(image.copy()) if isinstance(image, np.ndarray) else image
     if not isinstance(image, Tensor):
-        raise InputError(f"{where}: expected a tensor or a PIL image, not {type(image).__name__}")
+        raise data.InputError(f"{where}: expected a tensor or a PIL image, not {type(image)}")
     image = image.detach().cpu().as_subclass(Tensor)
     image = image[None] if image.ndim == 2 else image
-    if image.ndim != 3 or image.shape[0] not in (1, 3) or not image.numel():
-        last = ". Use .permute(2, 0, 1)" if image.ndim == 3 and image.shape[2] in (1, 3) else ""
-        raise InputError(
-            f"{where}: expected (1 or 3 channels, height, width), not {tuple(image.shape)}{last}"
-        )
+    expected = f"{where}: expected (channels, height, width), not {tuple(image.shape)}"
+    if image.ndim != 3 or not image.numel():
+        raise data.InputError(expected)
+    last, others = image.shape[2], min(image.shape[:2])
+    if len(image) not in (1, 3) and last < others and last <= max(4, others / 4):  # too narrow
+        raise data.InputError(f"{expected}. Use .permute(2, 0, 1)")
     if image.dtype != torch.uint8:
         if not image.is_floating_point() and image.dtype != torch.bool:
-            raise InputError(f"{where}: expected bytes or floats in 0 to 1, not {image.dtype}")
+            raise data.InputError(f"{where}: expected bytes or floats in 0 to 1, not {image.dtype}")
         image = image.float()
         if not (image.min() >= -1e-3 and image.max() <= 1 + 1e-3):
-            raise InputError(
+            raise data.InputError(
                 f"{where}: pixels must lie in 0 to 1, and these run from {image.min():.3g} to "
                 f"{image.max():.3g}. Leave out Normalize, or divide by 255"
             )
-    if size:
-        resized = F.interpolate(image[None].float(), size, mode="bilinear", antialias=True)[0]
-        image = resized.round().byte() if image.dtype == torch.uint8 else resized
-    return image
+    if size is None:
+        return image
+    resized = F.interpolate(image[None].float(), size, mode="bilinear", antialias=True)[0]
+    return resized.round().byte() if image.dtype == torch.uint8 else resized
 
 
 def value_of(value: Any, what: str, where: str) -> int | str:
     if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
         value = value.item()
+    if value is None or tidy(str(value)) in NO_VALUE:
+        raise data.InputError(f"{where} has no {what}: {value!r} is a missing value")
     if isinstance(value, str) or (isinstance(value, int | float) and float(value).is_integer()):
         return value if isinstance(value, str) else int(value)
-    raise InputError(f"{where}: the {what} must be one whole number or a name, not {value!r:.60}")
+    raise data.InputError(f"{where}: the {what} must be one whole number or a name: {value!r:.60}")
 
 
-def items_of(source: Any, name: str) -> Iterator[Any]:
-    if isinstance(source, torch.utils.data.DataLoader):
-        raise InputError(f"{name} is a DataLoader: give its .dataset")
-    if isinstance(source, Tensor) or (isinstance(source, tuple) and torch.is_tensor(source[0])):
-        raise InputError(f"{name} must yield (image, label): use TensorDataset(images, labels)")
-    if hasattr(source, "__len__") and hasattr(source, "__getitem__"):
-        return (source[i] for i in range(len(source)))
-    return iter(source)
-
-
-def read(source: Any, name: str, size: Size) -> list[tuple[Any, ...]]:
-    found: list[tuple[Any, ...]] = []
-    held = 0
-    for i, item in enumerate(items_of(source, name)):
+def read(source: Any, name: str, size: images.Size | None) -> list[Item]:
+    if isinstance(source, DataLoader):
+        raise data.InputError(f"{name} is a DataLoader: give its .dataset")
+    indexed = hasattr(source, "__getitem__") and not isinstance(source, IterableDataset | Mapping)
+    bare = any(map(torch.is_tensor, source if isinstance(source, tuple) else [source]))
+    if bare or not (indexed or isinstance(source, Iterable)):
+        raise data.InputError(f"{name} must yield (image, label), as a TensorDataset does")
+    if indexed and hasattr(source, "__len__"):  # which need not raise IndexError at its end
+        source = map(source.__getitem__, range(len(source)))
+    found, held = list[Item](), 0
+    for i, item in enumerate(source):
         where = f"{name}[{i}]"
         if not isinstance(item, tuple | list) or len(item) not in (2, 3):
-            raise InputError(f"{where}: expected (image, label) or (image, label, group)")
-        kinds = zip(item[1:], ("label", "group"), strict=False)
-        found.append((pixels_of(item[0], where, size), *(value_of(*x, where) for x in kinds)))
-        held += found[-1][0].nbytes
-        if len(found) > MAX_IMAGES or held > MAX_BYTES:
-            raise InputError(f"{name} is past the limit of {MAX_IMAGES:,} images or 8 GB")
+            raise data.InputError(f"{where}: expected (image, label) or (image, label, attribute)")
+        pixels, label = pixels_of(item[0], where, size), value_of(item[1], "label", where)
+        found.append((pixels, label, value_of(item[2], "attribute", where) if item[2:] else ""))
+        check_count(name, len(found))
+        if (held := held + pixels.nbytes) > MAX_BYTES:
+            raise data.InputError(f"{name} is past the limit of 8 GB")
     if not found:
-        raise InputError(f"{name} is empty")
+        raise data.InputError(f"{name} is empty")
     return found
 
 
-def vocabulary(values: set[Any], names: Sequence[str] | None, what: str) -> dict[Any, str]:
+def catalogue(source: Any) -> list[tuple[int, str]]:
+    """Each item's class number and name as torchvision stores them, or nothing if unsure."""
+    if isinstance(source, Subset):
+        whole = catalogue(source.dataset)
+        return [whole[i] for i in source.indices if whole]
+    if isinstance(source, ConcatDataset):
+        parts = [catalogue(part) for part in source.datasets]
+        return sum(parts, []) if all(parts) else []
+    names = {number: name for name, number in getattr(source, "class_to_idx", {}).items()}
+    targets = np.ravel(getattr(source, "targets", [])).tolist() if names else []
+    # Targets that do not use every class have been edited, perhaps to mean something else.
+    return [(y, names[y]) for y in targets] if set(targets) == set(names) else []
+
+
+def own_names(sources: dict[str, Any], parts: dict[str, list[Item]]) -> dict[int, str] | None:
+    """torchvision's class names, but only if every label came out as it was stored."""
+    seen = set()  # of (label, stored number, stored name)
+    for split, items in parts.items():
+        if len(stored := catalogue(sources[split])) == len(items):
+            seen |= {(item[1], *pair) for item, pair in zip(items, stored, strict=True)}
+    names = {number: name for _, number, name in seen}
+    kept, distinct = all(y == number for y, number, _ in seen), len({x[2] for x in seen})
+    alike = len({x[1:] for x in seen}) == len(names) == distinct
+    mended = not kept and len({(y, name) for y, _, name in seen}) == distinct  # by a transform
+    if not alike and not mended:
+        raise data.InputError("The splits number their classes differently: see their class_to_idx")
+    return names if kept and all(x[1] in names for part in parts.values() for x in part) else None
+
+
+def naming(values: set[Any], given: Any, what: str) -> dict[Any, str]:
     """Each value that occurs, in order, with its name."""
-    if len({type(value) for value in values}) > 1:
-        raise InputError(f"The {what}s are partly numbers and partly names")
-    if names is not None and not values <= set(range(len(names))):
-        stray = min(values - set(range(len(names))))
-        raise InputError(f"The {what} {stray!r} has no name among the {len(names)} given")
-    named = {value: str(value if names is None else names[value]) for value in sorted(values)}
-    if len(set(named.values())) < len(named):
-        raise InputError(f"Two {what}s have the same name")
-    return named
+    if len(kinds := {type(value) for value in values}) > 1:
+        raise data.InputError(f"The {what}s are partly numbers and partly names")
+    if given is None:
+        order = sorted(values, key=lambda value: folders.rank(tidy(str(value))))
+        return {value: tidy(str(value)) for value in order}
+    if isinstance(given, Mapping):
+        backwards = not values <= given.keys() and all(isinstance(x, int) for x in given.values())
+        pairs = [(y, x) if backwards else (x, y) for x, y in given.items()]
+        pairs.sort(key=lambda pair: folders.rank(str(pair[0])))
+    elif isinstance(given, Iterable) and not isinstance(given, str | set | frozenset):
+        listed = given.tolist() if hasattr(given, "tolist") else given
+        pairs = [(x if kinds == {str} else i, x) for i, x in enumerate(listed)]
+    else:
+        raise data.InputError(f"Give the {what}s' names in order, as a list, not {given!r:.60}")
+    pairs = [(value, str(name)) for value, name in pairs if value in values]
+    if stray := values - dict(pairs).keys():
+        raise data.InputError(f"The {what} {min(stray)!r} has no name among those given")
+    if not len(pairs) == len(values) == len({tidy(name) for _, name in pairs}):
+        raise data.InputError(f"Each {what} needs one name, and two cannot have the same name")
+    return dict(pairs)
 
 
 def dataset_of(
@@ -110,85 +149,47 @@ def dataset_of(
     test: Any,
     *,
     id_test: Any = None,
-    classes: Sequence[str] | None = None,
-    attributes: Sequence[str] | None = None,
+    classes: Iterable[str] | Mapping[Any, Any] | None = None,
+    attributes: Iterable[str] | Mapping[Any, Any] | None = None,
     name: str = "tensors",
-    size: Size = None,
+    size: images.Size | None = None,
 ) -> data.Dataset:
-    """Each image is read once, now. A `group` is the value of the spurious attribute."""
-    sources = {"train": train, "val": val, "test": test, "id_test": id_test}
-    known = [x.class_to_idx for x in sources.values() if hasattr(x, "class_to_idx")]
-    if any(mapping != known[0] for mapping in known):
-        raise InputError("The splits number their classes differently: see their .class_to_idx")
-    parts = {split: read(x, split, size) for split, x in sources.items() if x is not None}
-    first = parts["train"][0]
-    for split, items in parts.items():
-        for i, item in enumerate(items):
-            if item[0].shape[1:] != first[0].shape[1:]:
-                sizes = [tuple(x[0].shape[1:]) for x in (item, first)]
-                raise InputError(f"{split}[{i}] is {sizes[0]} and train[0] {sizes[1]}: give size=")
-            if len(item) != len(first):
-                raise InputError(f"Of {split}[{i}] and train[0], only one has a group")
-    every = [item for items in parts.values() for item in items]
-    found = {item[1] for item in every}
-    if classes is None and known and found <= set(known[0].values()):
-        classes = sorted(known[0], key=known[0].get)  # torchvision's own names
-    labels = vocabulary(found, classes, "label")
-    groups = vocabulary({item[2] for item in every}, attributes, "group") if first[2:] else {}
-    present = {
-        (split, labels[item[1]], groups[item[2]] if groups else "")
-        for split, items in parts.items()
-        for item in items
-    }
-    class_names, group_names = list(labels.values()), list(groups.values())
-    if groups and len({group for *_, group in present}) == len({x[1:] for x in present}) > len(
-        labels
-    ):
-        raise InputError(
-            "Each group occurs with one class only. Give the spurious attribute alone as the "
-            "group, not its pairing with the class"
+    """Each image is read once, now. `classes` and `attributes` give names to the numbers."""
+    sources = {"train": train, "val": val, "test": test}
+    sources |= {} if id_test is None else {"id_test": id_test}
+    size = None if size is None else images.sides(size)
+    parts = {split: read(source, split, size) for split, source in sources.items()}
+    every = [(f"{s}[{i}]", s, *item) for s in parts for i, item in enumerate(parts[s])]
+    first, channels = tuple(parts["train"][0][0].shape), {len(x) for _, _, x, _, _ in every}
+    for where, _, x, _, _ in every:
+        if x.shape[1:] != first[1:] or (len(x) != first[0] and channels != {1, 3}):
+            advice = "give size=" if x.shape[1:] != first[1:] else "give all the same channels"
+            raise data.InputError(f"{where} is {tuple(x.shape)} and train[0] {first}: {advice}")
+    own = own_names(sources, parts)
+    labels = naming({y for *_, y, _ in every}, own if classes is None else classes, "label")
+    known = {a for *_, a in every} - {""}
+    groups = naming(known, attributes, "attribute")
+    entries = [  # names go to the checks as they were spelled
+        Entry(
+            where, y if isinstance(y, str) else labels[y], s, a if isinstance(a, str) else groups[a]
         )
-    folders.check_splits(present, class_names, group_names, name)
+        for where, s, _, y, a in every
+    ]
+    folders.checked(entries, name, "third item")
+    class_names, group_names = (list(dict.fromkeys(x.values())) for x in (labels, groups))
+    in_bytes = all(x.dtype == torch.uint8 for _, _, x, _, _ in every)
 
-    channels = max(len(item[0]) for item in every)
-    in_bytes = all(item[0].dtype == torch.uint8 for item in every)
-
-    def stacked(items: list[tuple[Any, ...]]) -> data.Split:
-        pixels = [x if in_bytes or x.is_floating_point() else x / 255 for x, *_ in items]
-        inputs = torch.stack([x.expand(channels, -1, -1) for x in pixels])
-        columns = []
-        for i, values in enumerate((labels, groups) if groups else (labels,), 1):
-            numbers = {value: n for n, value in enumerate(values)}
-            columns.append(torch.tensor([numbers[item[i]] for item in items]))
+    def stacked(items: list[Item]) -> data.Split:
+        pixels = [x if in_bytes or x.is_floating_point() else x / 255 for x, _, _ in items]
+        inputs = torch.stack([x.expand(max(channels), -1, -1) for x in pixels])
         inputs = inputs.contiguous(memory_format=torch.channels_last)
-        return data.Split(inputs, columns[0], columns[1] if groups else None)
+        ys = torch.tensor([class_names.index(labels[y]) for _, y, _ in items])
+        spurious = [group_names.index(groups[a]) for _, _, a in items if groups]
+        return data.Split(inputs, ys, torch.tensor(spurious) if groups else None)
 
     splits = {split: stacked(items) for split, items in parts.items()}
-    dataset = folders.OwnDataset(
-        f"{name} ({len(every):,} images in memory)",
-        "",
-        class_names,
-        group_names,
-        folders.suggested(splits["train"], len(labels), len(groups)),
-        splits["train"],
-        splits["val"],
-        splits["test"],
-        splits.get("id_test"),
+    digests = (
+        hashlib.sha256(x.numpy().tobytes()).digest() for s in splits.values() for x in s.inputs
     )
-    dataset.digest = digest_of(dataset)
-    dataset.warnings = folders.leaks(
-        (hashlib.sha256(image.numpy().tobytes()).digest(), split, f"{split}[{i}]")
-        for split in ("train", "val", "test")
-        for i, image in enumerate(splits[split].inputs)
-    )
-    return dataset
-
-
-def digest_of(dataset: data.Dataset) -> str:
-    """Of what the splits hold now, whatever `dataset.digest` says."""
-    digest = hashlib.sha256(store.text_digest([dataset.classes, dataset.attributes]).encode())
-    for split in filter(None, (dataset.train, dataset.val, dataset.test, dataset.id_test)):
-        parts = (split.inputs[start : start + 500] for start in range(0, len(split), 500))
-        for part in itertools.chain(parts, (split.labels, split.spurious)):
-            digest.update(b"" if part is None else part.detach().cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
+    source, warnings = f"{name} ({len(every):,} images in memory)", folders.leaks(entries, digests)
+    return folders.OwnDataset(source, class_names, group_names, **splits, warnings=warnings)

@@ -1,88 +1,123 @@
-"""Train the runs that a study's file lacks, print its table, and draw its figure.
-
-The project's own runs are in docs/results. Give --out to train them all anew.
-"""
+"""Print a study's stored runs or, with --out, train it anew through the command's own runner."""
 
 import argparse
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from matplotlib.figure import Figure
+from diversevit import data
 
-import data
-from extras.experiment import store, terminal
-from extras.studies import Record, figures, grids, summary, sweep
+from ..experiment import models, plots, run, store, terminal
+from ..experiment.config import Settings, configure
+from . import paper, probes, records
+from .records import Record, Study
 
-DOCS = Path(__file__).parents[2] / "docs"
+STORED = Path(__file__).parents[2] / "docs/results"
 
+MINI: Settings = dict(dataset="shapes", preset="mini")
+SLOW = MINI | dict(lr=3e-4, loss="none")
+MINI_PAIRS = (
+    ("Div - the control, all heads", (MINI, "div", "all"), (MINI, "erm-warmup", "all")),
+    ("Div - the control, Sel", (MINI, "div", "head"), (MINI, "erm-warmup", "head")),
+    ("Div - ERM at 3e-4, all heads", (MINI, "div", "all"), (SLOW, "erm", "all")),
+    ("Div - ERM at 3e-4, Sel", (MINI, "div", "head"), (SLOW, "erm", "head")),
+    *(
+        (f"Sel adds to {x}", (MINI, x, "head"), (MINI, x, "all"))
+        for x in ("erm", "div", "erm-warmup")
+    ),
+)
+TRIED: list[Settings] = [{}, dict(epochs=4), dict(dim=32), dict(epochs=8)]
+TRIED += [dict(epochs=8, **x) for x in (dict(patch_size=12), dict(patch_size=16), dict(dim=32))]
+TRIED += [dict(epochs=8, patch_size=12, dim=32), dict(epochs=4, div_batch=64)]
+TRIED += [
+    dict(epochs=6, head_dim=32, div_batch=64),
+    dict(epochs=7, dim=32, head_dim=32, div_batch=64),
+]
 
-class Study(NamedTuple):
-    file: str  # studies that share a file share its runs
-    grid: list[Record]
-    seeds: range
-    draw: Callable[[list[Record], list[Record]], Figure] | None = None
-
+REAL: Settings = dict(dataset="mnist-cifar")
+STRONG: Settings = dict(dataset="shapes", preset="strong", loss="eq6,on-data,scores")
+SAME_TIME = STRONG | dict(lr=2e-3, div_batch=10, epochs=24, loss="none")  # at ERM's best rate
+STRONG_PAIRS = (
+    ("on-data - ERM in its time", (STRONG, "on-data", "head"), (SAME_TIME, "erm", "head")),
+)
+LONG = STRONG | REAL | dict(epochs=120, loss="on-data")
+COMPLETE = REAL | dict(preset="complete")
+BIRDS: Settings = dict(dataset="waterbirds", loss="eq6,on-data")
 
 STUDIES = {
-    "strong": Study("strong", grids.STRONG, range(10)),
-    "strong-real": Study("strong", grids.STRONG_REAL, range(10)),
-    "strong-tuning": Study("strong-tuning", grids.STRONG_TUNING, range(100, 103)),
-    "finalists": Study("strong-tuning", grids.FINALISTS, range(100, 110)),
-    "real-tuning": Study("strong-tuning", grids.REAL_TUNING, range(100, 102)),
-    "long": Study("strong", grids.LONG, range(3)),
-    "long-real": Study("strong", grids.LONG_REAL, range(3)),
-    "longer-real": Study("strong", grids.LONGER_REAL, range(3)),
-    "quick": Study("quick", grids.QUICK, range(5)),
-    "complete": Study("strong", grids.COMPLETE, range(5)),
-    "limits": Study("strong", grids.LIMITS, range(3)),
-    "why": Study("strong", grids.WHY, range(10), figures.why),
-    "strength": Study("strong", grids.STRENGTH, range(3), figures.strength),
-    "layers": Study("quick", grids.LAYERS, range(10)),
-    "search": Study("search", grids.SEARCH, range(100, 101), figures.search),
-    "confirm": Study("confirm", grids.CONFIRM, range(10), figures.confirm),
-    "tuning": Study("search", grids.TUNING, range(100, 101)),
-    "linear": Study("linear", grids.LINEAR, range(3)),
-    "lambda": Study("short", grids.LAMBDA, range(3), figures.lam),
-    "place": Study("short", grids.LAMBDA, range(3), figures.place),
-    "heads": Study("short", grids.HEADS, range(3), figures.heads),
-    "correlation": Study("short", grids.CORRELATION, range(3), figures.correlation),
-    "labels": Study("labels", grids.LABELS, range(10), figures.labels),
-    "paper-small": Study("paper-small", grids.PAPER_SMALL, range(3)),
-    "low-rate": Study("confirm", grids.LOW_RATE, range(3, 7)),
-    "paper": Study("paper", grids.PAPER, range(10)),
-    "waterbirds-tuning": Study("waterbirds-tuning", grids.WATERBIRDS_TUNING, range(100, 101)),
-    "waterbirds": Study("waterbirds", grids.WATERBIRDS, range(5), figures.waterbirds),
-    "waterbirds-on-data": Study("waterbirds", grids.WATERBIRDS_ON_DATA, range(3)),
+    "mini": Study([MINI, SLOW], range(10), 0.5, MINI_PAIRS),
+    "mini-tuning": Study([MINI | change for change in TRIED], range(100, 108), 3),
+    "paper": paper.STUDY,
+    "quick": Study([REAL | dict(ceiling=True)], range(10), 1),
+    "factors": Study([REAL], range(3), 0.2, probe=probes.with_fewer_labels),
+    "strong": Study([STRONG, SAME_TIME, STRONG | REAL, LONG], range(10), 7, STRONG_PAIRS),
+    "complete": Study([COMPLETE, COMPLETE | dict(dataset="shapes", depth=2)], range(5), 0.6),
+    "waterbirds": Study([BIRDS], range(5), 1.5, probe=probes.with_fewer_labels),
 }
 
 
+def record_of(study: Study, settings: Settings, results: store.Results, found: Any) -> Record:
+    """Tuning seeds keep no test figure, so that none can sway a choice."""
+    seed, rows = found["seed"], dict(found["rows"])
+    if study.probe:
+        config = run.as_stored(configure(out=results["config"]["out"], seed=seed))
+        model = models.load_model(store.model_file(Path(config.out), seed, found["method"]))
+        rows |= study.probe(model, run.Images(config, None, model).first, seed)
+    columns = ["val"] if seed >= records.FIRST_TUNING_SEED else ["id", "ood", "worst_group"]
+    figures: Settings = {
+        f"{way}.{x}": round(row[x], 2) for way, row in rows.items() for x in columns
+    }
+    for curve in ("l_erm", "rank") if study.draw else ():
+        figures[curve] = [round(epoch[curve], 4) for epoch in found["history"]]
+    made = (
+        f"{results['data']['source']} on {found['device']}, {found['made_with']['the precision']}"
+    )
+    return Record(settings=settings, method=found["method"], seed=seed, made=made, figures=figures)
+
+
+def train(name: str, out: Path, seeds: range, machine: Settings) -> list[Record]:
+    """The runner goes on after a stop. The study's file is written after each of its calls."""
+    study, found = STUDIES[name], dict[tuple[str, str, int], Record]()
+    hours = study.hours * len(seeds) / len(study.seeds)
+    print(f"From the start, this takes about {hours:.1f} hours of one core.", file=sys.stderr)
+    for settings in study.grid:
+        folder = out / name / Path(configure(**settings).out).name
+        config = configure(**settings | machine, out=folder, seed=seeds[0], seeds=len(seeds))
+        results = run.run(config, reuse=True)
+        for each in results["runs"] + results["ceilings"]:
+            if each["seed"] in seeds:
+                key = folder.name, each["method"], each["seed"]
+                found[key] = record_of(study, records.recipe(settings), results, each)
+        records.write(out / f"{name}.json", found.values())
+    if study.draw:
+        plots.write(out / f"{name}.png", study.draw([*found.values()]))
+    return [*found.values()]
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    defaults = argparse.ArgumentDefaultsHelpFormatter
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=defaults)
-    parser.add_argument("study", choices=STUDIES)
-    parser.add_argument("--out", type=Path, default=DOCS, help="holds results/ and figures/")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", help=f"{', '.join(STUDIES)}; or a study's .json file to print")
+    parser.add_argument("--out", type=Path, help="train, and keep the runs in this folder")
     parser.add_argument("--data", default=data.CACHE, help="the folder for downloads and caches")
-    parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
+    parser.add_argument("--device", default="auto", help="cpu, cuda or mps (default: the fastest)")
+    parser.add_argument("--seed", type=int, help="the first seed, if not the study's own")
     parser.add_argument("--seeds", type=int, help="how many, if not the study's own number")
-    parser.add_argument("--jobs", type=int, default=1, help="runs at a time, on one thread each")
+    parser.add_argument("--jobs", type=int, default=0, help="models at a time (default: all cores)")
     args = parser.parse_args(argv)
-    if args.jobs < 1 or (args.seeds is not None and args.seeds < 1):
-        parser.error("--jobs and --seeds must be at least 1")
-    study = STUDIES[args.study]
-    seeds = range(study.seeds.start, study.seeds.start + (args.seeds or len(study.seeds)))
-    path = args.out.expanduser() / "results" / f"{study.file}.json"
+    study, file = STUDIES.get(args.study), Path(args.study)
+    if not study and (args.out or file.suffix != ".json"):
+        parser.error(f"the studies are {', '.join(STUDIES)}")
     with terminal.plain_errors():
-        sweep.complete(
-            path, study.grid, seeds, {"data": args.data, "device": args.device}, args.jobs
-        )
-        runs = [r for r in sweep.read(path) if r["seed"] in seeds and r["settings"] in study.grid]
-        print("; ".join(sorted({f"{run['data']} on {run['device']}" for run in runs})))
-        print(summary.table(runs, study.grid))
-        if study.draw:
-            picture = args.out.expanduser() / "figures" / f"{args.study}.png"
-            store.write_figure(picture, study.draw(runs, study.grid))
-            print(f"Wrote {picture}")
+        if study and args.out:
+            first = study.seeds[0] if args.seed is None else args.seed
+            seeds = range(first, first + configure(seeds=args.seeds or len(study.seeds)).seeds)
+            machine = {name: getattr(args, name) for name in ("data", "device", "jobs")}
+            found = train(args.study, args.out.expanduser(), seeds, machine)
+        else:
+            found = records.read(STORED / f"{args.study}.json" if study else file)
+            print("Stored runs, made with the code of their day. --out FOLDER trains them anew.")
+        print(records.table(found, study.pairs if study else ()))
 
 
 if __name__ == "__main__":

@@ -1,129 +1,65 @@
-"""Measurements on a trained model, beyond its accuracy."""
-
-import statistics
+"""Rows beside the command's, from a trained model: what fewer labels give, and a rival."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import data
-import diversevit
-from diversevit import HeadOutputs, ViT
-from extras.experiment import losses, selection, training
-from extras.studies import Record, dfr
+from diversevit import ViT, data
+
+from ..experiment import selection
+from ..experiment.selection import Judge
+from ..experiment.store import Row
+
+PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 
 
-def mixing(heads: list[Record]) -> float:
-    """How far the mean head is from reading one cue only: points from chance on its weaker cue."""
-    return statistics.fmean(
-        min(abs(head["val_robust"] - 50), abs(head["val_spurious"] - 50)) for head in heads
+def regression(inputs: Tensor, judge: Judge, classes: int, penalty: float) -> Tensor:
+    """Logistic regression in which each group weighs the same. The last input is the constant."""
+    weights = torch.zeros(inputs.shape[1], classes, requires_grad=True)
+    shares = (1 / (judge.sizes * len(judge.sizes)))[judge.group]
+    optimizer = torch.optim.LBFGS([weights], max_iter=200, line_search_fn="strong_wolfe")
+
+    def closure() -> Tensor:
+        losses = F.cross_entropy(inputs[judge.among] @ weights, judge.labels, reduction="none")
+        loss = losses @ shares + penalty * weights[:-1].square().sum()
+        (weights.grad,) = torch.autograd.grad(loss, weights)
+        return loss.detach()
+
+    optimizer.step(closure)
+    return weights.detach()
+
+
+def dfr(scores: selection.Scores) -> Row:
+    """The classifier fitted anew on validation images (Kirichenko, Izmailov and Wilson, 2023).
+    Each half of them scores the other's penalty.
+    """
+    read: list[Tensor] = []
+    with scores.model.classifier.register_forward_pre_hook(lambda _, x: read.append(x[0].cpu())):
+        for outputs in (scores.val, *scores.tests):
+            outputs.replay(None)
+    read = [x.detach() for x in read[-1 - len(scores.tests) :]]
+    val, *tests = (
+        F.pad((x - read[0].mean(0)) / (read[0].std(0) + 1e-6), (0, 1), value=1) for x in read
     )
+    split, classes = scores.dataset.val, len(scores.dataset.classes)
+    a, b = (Judge(split, "worst-group", torch.arange(i, len(split), 2)) for i in (0, 1))
+
+    def held_out(penalty: float) -> float:
+        return sum(
+            y.accuracy(val @ regression(val, x, classes, penalty)) for x, y in ((a, b), (b, a))
+        )
+
+    weights = regression(val, Judge(split), classes, max(PENALTIES, key=held_out))
+    return scores.of_answers(*((x @ weights).argmax(dim=1) for x in (val, *tests)))
 
 
-def separation(model: ViT, split: data.Split) -> Record:
-    """Do the heads differ in where they look, or in which channels they read?
-
-    l_div     Eq. 6
-    shuffled  Eq. 6 with each head's tokens in an order of its own: what is left without place
-    place     the share of attention that two heads have in common, in percent
-    vanished  the share of token gradients shorter than Eq. 5's floor of 1e-12, in percent
-    """
-    images = split.sample(100).batch(slice(None)).to(model.device)
-    grads = diversevit.head_gradients(model, images)[1].detach()
-    _, H, N, _ = grads.shape
-    generator = torch.Generator().manual_seed(0)
-    shuffled = [grads[:, i, torch.randperm(N, generator=generator)] for i in range(H)]
-    with torch.no_grad():
-        _, attention = model.last.attend(model.last.norm1(model.trunk(images)))
-    shared = torch.minimum(attention[:, :, None], attention[:, None]).sum(dim=-1).mean(dim=0)
-    return {
-        "l_div": diversevit.diversity_loss(grads).item(),
-        "shuffled": diversevit.diversity_loss(torch.stack(shuffled, dim=1)).item(),
-        "place": 100 * (shared.sum() - shared.trace()).item() / max(H * (H - 1), 1),
-        "vanished": 100 * (grads.norm(dim=-1) < 1e-12).float().mean().item(),
-    }
-
-
-LABELS = (2, 4, 8, 16, 32, 64, 128, 400)
-QUERIES = {
-    "disputed": "drawn from the disputed half (few)",
-    "random": "drawn at random",
-    "most": "the most disputed",
-}
-DRAWS = 20
-
-
-def label_curve(model: ViT, dataset: data.Dataset) -> Record:
-    """The OOD accuracy of `few` for each number of labels, and each way to pick their images."""
-    val, test = HeadOutputs(model, dataset.val), HeadOutputs(model, dataset.test)
-    votes = torch.stack([val([i]).softmax(dim=1) for i in range(val.H)])
-    ranked = votes.var(dim=0, correction=0).sum(dim=1).argsort(descending=True, stable=True)
-    generator = torch.Generator().manual_seed(0)
-    curve = {}
-    for K in LABELS:
-        ways = {
-            "disputed": [selection.disputed(val, K, draw) for draw in range(DRAWS)],
-            "random": [torch.randperm(len(ranked), generator=generator)[:K] for _ in range(DRAWS)],
-            "most": [ranked[:K]],
-        }
-        for way, draws in ways.items():
-            kept = [selection.select_few(val, i, dataset.val.labels[i]) for i in draws]
-            accuracy = {keep: dataset.test.accuracy(test(keep)) for keep in set(kept)}
-            curve[f"{way}.{K}"] = statistics.fmean(accuracy[keep] for keep in kept)
-    return curve
-
-
-def with_groups(model: ViT, dataset: data.Dataset) -> Record:
-    """Rows for the methods that also see the validation split's groups."""
-    outputs = HeadOutputs(model, dataset.val)
-    choices = {
-        "head_by_group": diversevit.select_head(outputs, dataset.val, "worst-group"),
-        "subset_by_group": selection.select_subset(outputs, dataset.val, "worst-group"),
-    }
-    rows = training.evaluate(model, dataset, choices)["rows"]
-    refitted = {"reweighted": dfr.reweighted(model, dataset), "dfr": dfr.retrained(model, dataset)}
-    return {**rows, **refitted}
-
-
-def directions(model: ViT, split: data.Split, variance: float = 0.9) -> Record:
-    """Are the heads' gradients orthogonal where it matters?
-
-    At each token, x varies between images of one class along a few directions: those that hold
-    this share of its `variance`. All figures are means over tokens, and over heads or their pairs.
-
-    rank     how many of the D directions those are
-    share    how much of a gradient's squared length lies along them, in percent
-    inside   the squared cosine of two heads' gradients, within those directions
-    outside  the same within the others
-    overall  the same within all, as in Eq. 6
-    moves    the squared correlation of two heads' responses to the images, as in `on-data`
-    """
-    images, labels = split.batch(slice(400)).to(model.device), split.labels[:400].to(model.device)
-    tokens = model.trunk(images).detach()
-    grads = diversevit.token_gradients(model, tokens[:100])[1].detach()
-    u = losses.class_centred(model.last.norm1(tokens).detach(), labels)
-    responses = torch.einsum("BHND,MND->BHM", grads, u)
-    return along_images(grads[:, :, 1:], u[:, 1:], variance) | {  # a class token may not vary
-        "moves": overlap(responses[:, :, None])
-    }
-
-
-def overlap(grads: Tensor) -> float:
-    H = grads.shape[1]
-    return diversevit.diversity_loss(grads).item() / max(H * (H - 1), 1)
-
-
-def along_images(grads: Tensor, u: Tensor, variance: float) -> Record:
-    """From gradients (B, H, N, D), and the images' differences from their class (M, N, D)."""
-    _, lengths, axes = torch.linalg.svd(u.transpose(0, 1).cpu().double(), full_matrices=True)
-    held = F.pad(lengths.square(), (0, u.shape[2] - lengths.shape[1]))  # (N, D), largest first
-    varied = held.cumsum(dim=1) - held < variance * held.sum(dim=1, keepdim=True)
-    turned = torch.einsum("BHND,NED->BHNE", grads.cpu().double(), axes)
-    squares = F.normalize(turned, dim=3, eps=1e-30).square()
-    return {
-        "rank": varied.sum(dim=1).double().mean().item(),
-        "share": 100 * (squares * varied).sum(dim=3).mean().item(),
-        "inside": overlap(turned * varied),
-        "outside": overlap(turned * ~varied),
-        "overall": overlap(turned),
-    }
+def with_fewer_labels(model: ViT, dataset: data.Dataset, seed: int) -> dict[str, Row]:
+    """`factors` on 16 and 64 validation images, as many of each group, and DFR on all."""
+    scores, generator = selection.Scores(model, dataset), torch.Generator().manual_seed(seed)
+    groups = [x[torch.randperm(len(x), generator=generator)] for x in dataset.val.groups().values()]
+    rows = {"dfr": dfr(scores)}
+    for n in (16, 64):
+        among = torch.cat([members[: n // len(groups)] for members in groups])
+        choice = selection.factors(scores.val, Judge(dataset.val, among=among))
+        rows[f"factors_{n}"] = scores.row(choice)
+    return rows

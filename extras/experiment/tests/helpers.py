@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import data
-from extras.experiment.settings import flag
+from extras.experiment.config import flag
 
 ROOT = Path(__file__).parents[3]
 TINY = dict(dim=8, head_dim=4, depth=1, epochs=2, batch_size=20, div_batch=5, device="cpu")

@@ -10,6 +10,7 @@ import torch
 
 import data
 import diversevit as dv
+from extras.experiment import store
 from extras.experiment.tests.helpers import flags
 
 
@@ -122,8 +123,13 @@ def test_other_weights_are_noticed_and_predictions_are_the_tables(
     dv.main(flags(model="p.pt", predict=folder / "test"))
     rows = list(csv.reader(Path("predictions.csv").read_text("utf-8-sig").splitlines()[1:]))
     right = sum(file.split("/")[0] == label for file, label, _ in rows)
-    assert 100 * right / 12 == data.read_results("out")["runs"][0]["rows"]["head"]["ood"]
+    assert 100 * right / 12 == store.read_results("out")["runs"][0]["rows"]["head"]["ood"]
     model.layernorm.bias += 1
     model.save_pretrained(tmp_path / "weights")
     dv.main(words)
-    assert "OUT OF DATE: the pretrained weights changed" in capsys.readouterr().out
+    assert "the pretrained weights changed since" in capsys.readouterr().err
+
+    plain = dv.ViT.forward  # an edit that cached tokens would skip
+    monkeypatch.setattr(dv.ViT, "forward", lambda m, x, *rest: plain(m, x.flip(1), *rest))
+    with pytest.raises(SystemExit, match="do not give what model.images. gives"):
+        dv.main([*words, "--retrain"])

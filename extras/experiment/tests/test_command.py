@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -17,9 +18,9 @@ from PIL import Image
 
 import data
 import diversevit as dv
-from extras.experiment import devices, workers
-from extras.experiment.settings import OPTIONS, flag
-from extras.experiment.tests.helpers import ROOT, TINY, contents, edit, flags, numbers
+from extras.experiment import cli, devices, losses, models, plots, table
+from extras.experiment.config import FLAGS, OPTIONS, Config, enough_steps, flag
+from extras.experiment.tests.helpers import ROOT, TINY, contents, edit, flags, numbers, read
 
 
 def test_the_command_prints_the_table_and_writes_its_files(source, tmp_path):
@@ -30,28 +31,31 @@ def test_the_command_prints_the_table_and_writes_its_files(source, tmp_path):
         capture_output=True,
         check=True,
     )
-    names = [line.split("  ")[0] for line in done.stdout.decode().splitlines()[4:8]]
-    assert names == ["ERM", "Div", "ERM + Sel", "Div + Sel"]
-    assert b"worst group" in done.stdout and b"OOD: the plain mean" in done.stdout
+    names = [line.split("  ")[0] for line in done.stdout.decode().splitlines()[4:9]]
+    assert names == ["ERM", "Div", "ERM + Sel", "Div + Sel", ""] and b"subset" not in done.stdout
+    for said in (b"One seed decides nothing", b"Trained on ", b"--out out --export pruned.pt"):
+        assert said in done.stdout
     assert Image.open(tmp_path / "out/report.png").width == 1100
-    assert {"heads-erm.png", "heads-div.png"} < set(contents(tmp_path / "out"))
+    assert "report.html" in contents(tmp_path / "out")
     results = json.loads((tmp_path / "out/results.json").read_text())
-    assert results["version"] == 1 and results["config"]["epochs"] == 2
+    assert results["version"] == 2 and results["config"]["epochs"] == 2
     for run, method in zip(results["runs"], ("erm", "div"), strict=True):
         assert (run["seed"], run["method"]) == (0, method) and run["seconds"] > 0
         assert [head.keys() >= {"robust", "spurious"} for head in run["heads"]] == [True] * 4
-        assert list(run["rows"]) == ["all", "head", "subset", "few", "blind", "band"]
+        assert list(run["rows"]) == ["all", "head", "subset", "factors", "few", "blind", "band"]
         assert run["rows"]["head"].keys() >= {"id", "ood", "worst_group", "keep"}
         saved = torch.load(tmp_path / f"out/seed0-{method}.pt", weights_only=True)
-        assert saved["version"] == 1 and saved["config"]["lam"] == (method == "div") * dv.Config.lam
+        assert saved["version"] == 1 and saved["config"]["lam"] == (method == "div") * Config.lam
 
 
 def test_a_seed_fixes_the_numbers_and_moves_data_and_weights(command, source):
     assert numbers(command(out="a")) == numbers(command(out="b"))
     configs = [dv.configure(dataset="mnist-cifar", data=source, seed=seed) for seed in (0, 1)]
-    datasets = [data.load_for(config) for config in configs]
+    datasets = [data.load("mnist-cifar", source, seed=seed) for seed in (0, 1)]
     assert not torch.equal(datasets[0].train.inputs, datasets[1].train.inputs)
-    assert not torch.equal(*(dv.build_model(config, datasets[0]).trunk.cls for config in configs))
+    assert not torch.equal(
+        *(models.build(losses.Method("div", x), datasets[0]).trunk.cls for x in configs)
+    )
 
 
 def test_erm_and_div_differ_in_lambda_alone(command):
@@ -67,15 +71,15 @@ def test_several_seeds_give_the_spread_and_the_ceiling(command, capsys):
     assert results["runs"][:2] == first["runs"]  # even their seconds: they were not trained again
     ood = [run["rows"]["all"]["ood"] for run in results["runs"]]
     printed = capsys.readouterr().out
-    assert data.spread(ood[::2]) in printed
-    assert data.interval([ood[1] - ood[0], ood[3] - ood[2]]) in printed
+    assert table.spread(ood[::2]) in printed
+    assert table.interval([ood[1] - ood[0], ood[3] - ood[2]]) in printed
     assert len(results["ceilings"]) == 2 and "\nCeiling " in printed
 
 
-def test_the_paper_preset_builds_the_papers_model(source):
-    config = dv.configure(dataset="mnist-cifar", data=source, preset="paper")
+def test_the_paper_preset_builds_the_papers_model():
+    config = dv.configure(dataset="mnist-cifar", preset="paper")
     paper = dv.ViTConfig((64, 32), 4, dim=64, depth=6, heads=4, head_dim=64, mlp_dim=128, classes=2)
-    assert dv.build_model(config, data.load_for(config)).config == paper
+    assert models.shape_for(config, (3, 64, 32), 2) == paper
     assert (config.schedule, config.best_epoch) == ("steps", True)
 
 
@@ -87,13 +91,13 @@ def test_erm_lr_changes_erm_alone_and_the_table_says_so(command, capsys):
 
 
 def test_the_interval_is_students():
-    assert data.spread([1, 2, 3]) == "2.0 ± 1.0"
-    assert data.interval([0, 20]) == "+10.0 [-117.1, +137.1]"  # t = 12.706
-    assert data.interval([-30, 30] * 5) == "+0.0 [-22.6, +22.6]"  # t = 2.262
+    assert table.spread([1, 2, 3]) == "2.0 ± 1.0"
+    assert table.interval([0, 20]) == "+10.0 [-117.1, +137.1]"  # t = 12.706
+    assert table.interval([-30, 30] * 5) == "+0.0 [-22.6, +22.6]"  # t = 2.262
 
 
 def test_data_py_draws_each_group_with_its_count(source, tmp_path, capsys):
-    data.main(["--dataset", "mnist-cifar", "--data", source, "--out", str(tmp_path)])
+    cli.samples(["--dataset", "mnist-cifar", "--data", source, "--out", str(tmp_path)])
     assert re.search(r"train +4  car, digit 1", capsys.readouterr().out)
     assert Image.open(tmp_path / "samples.png").width == 800
 
@@ -102,10 +106,8 @@ def test_help_gives_each_option_its_meaning_and_default(capsys):
     with pytest.raises(SystemExit):
         dv.main(["--help"])
     text = "".join(capsys.readouterr().out.split())
-    for field in OPTIONS.values():
-        meaning = (
-            f"{field.metadata['help']}(default:{'none' if field.default == '' else field.default}"
-        )
+    for field in (OPTIONS[name] for name in FLAGS):
+        meaning = f"{field.metadata.get('help', 'see diversevit.py')}(default:{'none' if field.default == '' else field.default}"
         assert flag(field.name) in text and "".join(meaning.split()) in text
 
 
@@ -115,7 +117,7 @@ def test_help_gives_each_option_its_meaning_and_default(capsys):
         ({"device": "cuda:99"}, "cuda:99 is not available; this machine has .*cpu$"),
         ({"epochs": 0}, "--epochs must be from 1"),
         ({"lam": "nan"}, "--lam must be from 0"),
-        ({"correlation": 90}, "between 0 and 1"),
+        ({"correlation": 90}, "--correlation must be from 0 to 1"),
         ({"dataset": "nowhere"}, "is not shapes, mnist-cifar, waterbirds or a folder"),
         ({"backbone": "any"}, "--backbone applies only to folders"),
         ({"dataset": "waterbirds"}, "applies only without a backbone"),
@@ -131,6 +133,7 @@ def test_help_gives_each_option_its_meaning_and_default(capsys):
         ({"dataset": "nowhere", "image_size": 10**5}, "--image-size must be from"),
         ({"dataset": "nowhere", "image_size": 2048}, "patches, and the limit is"),
         ({"dataset": "nowhere", "correlation": 0}, "applies only to shapes"),
+        ({"schedule": "cosine"}, "--schedule cosine is not"),
         ({"csv": "a.csv"}, "--csv does not apply without --model"),
     ],
 )
@@ -176,11 +179,10 @@ def test_numpys_numbers_are_plain_numbers(tiny):
 
 def test_a_name_outside_the_consoles_encoding_is_escaped(folder, tmp_path, monkeypatch):
     edit(folder, lambda text: text.replace(",dog,", ",kočka,").replace(",val,in", ",val,out"))
-    streams = [io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True) for _ in range(2)]
-    monkeypatch.setattr(sys, "stdout", streams[0])
-    monkeypatch.setattr(sys, "stderr", streams[1])
-    data.main(flags(dataset=folder, data=tmp_path, out=tmp_path))
-    assert all(rb"ko\u010dka" in stream.buffer.getvalue() for stream in streams)
+    stream = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    monkeypatch.setattr(sys, "stdout", stream)
+    cli.samples(flags(dataset=folder, data=tmp_path, out=tmp_path))
+    assert rb"ko\u010dka" in stream.buffer.getvalue()
 
 
 def test_a_seeds_numbers_do_not_depend_on_what_runs_beside_it(command):
@@ -195,14 +197,14 @@ def test_workers_run_side_by_side_and_a_failure_stops_them_all():
     def endless(tick):
         both.wait()
         while True:
-            tick(0.5)
+            tick()
 
     def failing(tick):
         both.wait()
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        list(workers.side_by_side([endless, failing], jobs=2, threads=1))
+        list(devices.side_by_side([endless, failing], jobs=2, threads=1))
     assert threading.active_count() == before
 
 
@@ -217,3 +219,89 @@ def test_ctrl_c_ends_every_worker(source, tmp_path):
             time.sleep(0.1)
         running.send_signal(signal.SIGINT)
         assert b"Stopped." in running.communicate(timeout=120)[1] and running.returncode == 130
+
+
+def test_on_shapes_the_command_runs_mini_with_its_control(
+    source, no_pictures, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(data.COLLAGES, "shapes", data.mnist_cifar)  # whose stand-in is small
+    dv.main(flags(data=source, **TINY))
+    printed, (out,) = capsys.readouterr().out, tmp_path.glob("runs/shapes-mini-*")
+    runs = json.loads((out / "results.json").read_text())["runs"]
+    assert [(x["seed"], x["method"]) for x in runs] == [
+        (s, x) for s in range(3) for x in ("erm", "div", "erm-warmup")
+    ]
+    names = [
+        line.split("  ")[0] for line in printed.splitlines() if line.endswith(("nothing", "labels"))
+    ]
+    assert names == [
+        "ERM",
+        "Div",
+        "ERM + Sel",
+        "Div + Sel",
+        "ERM + warm-up *",
+        "ERM + warm-up + Sel *",
+    ]
+    gains = [
+        runs[i + 1]["rows"]["head"]["ood"] - runs[i + 2]["rows"]["head"]["ood"] for i in (0, 3, 6)
+    ]
+    assert f"and {table.interval(gains)} with Sel" in printed
+    dv.main(flags(data=source, rules="all", **TINY))
+    printed = capsys.readouterr()
+    assert "Div + subset" in printed.out and "training 0" in printed.err
+    assert (
+        dv.configure().preset
+        == cli.with_preset({"dataset": "pets"}).get("preset", "quick")
+        == "quick"
+    )
+
+
+def test_a_given_warm_up_applies_to_every_method():
+    def warmups(**settings):
+        return [
+            x.config.warmup for x in losses.methods(dv.configure(preset="mini", **settings), {})
+        ]
+
+    assert warmups(epochs=10) == [0, 0, 2] and warmups(warmup=3) == [3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("n", "asked", "expected"),
+    [
+        (120, {}, (12, 30)),
+        (120, {"backbone": "any"}, (12, 30)),
+        (120, {"epochs": 16}, (12, 16)),
+        (120, {"batch_size": 60}, (60, 150)),
+        (5, {}, (8, 300)),
+        (50_000, {}, (100, 16)),
+    ],
+)
+def test_the_defaults_give_a_few_hundred_steps(n, asked, expected):
+    config = enough_steps(dv.configure(dataset="pets", **asked), n)
+    assert (config.batch_size, config.epochs) == expected
+
+
+def test_the_table_says_when_nothing_was_fitted_and_when_val_is_small(folder, command, capsys):
+    command(dataset=folder, data=folder.parent, image_size=8, lr=0)
+    printed = capsys.readouterr().out
+    assert "NOT FITTED: ERM gets only" in printed and "choose heads from: on 12 images" in printed
+    assert "The same image is in two splits" in printed
+    command(dataset=folder, data=folder.parent, image_size=8, lr=0.01, epochs=40, out="longer")
+    assert "NOT FITTED" not in capsys.readouterr().out
+
+
+def test_a_class_name_is_drawn_as_text(folder, tmp_path):
+    figure = data.draw_groups(read(folder))
+    plots.write(tmp_path / "groups.png", figure)  # as a formula, the name would not parse
+    assert figure.axes[0].texts[0].get_text().startswith("$5_off$^, in")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell")
+def test_the_printed_command_exports_this_very_run(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pruned.pt").write_text("another run's")
+    command(out="it's $HOME; here")
+    words = shlex.split(capsys.readouterr().out.splitlines()[-1].partition(": ")[2])
+    dv.main(words[2:])
+    assert dv.load_model("pruned-2.pt").config.dim == 8

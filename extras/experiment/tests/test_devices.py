@@ -1,21 +1,26 @@
 """Devices, and what they can hold."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 import data
 import diversevit as dv
-from extras.experiment import devices, digests, methods
+from extras.experiment import devices, losses
 from test_diversevit import small, weight_gradients
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-def test_no_tensor_is_made_on_another_device():
-    model, images, labels = (part.to("meta") for part in small(stem=True))
-    loss, _ = dv.objective(model.train(), images, labels, dv.configure(div_batch=2))
-    assert all(grad.is_meta for grad in weight_gradients(model, loss))
-    assert model(images, keep=[1]).is_meta
+@pytest.mark.parametrize("name", ["eq6", "on-data", "place", "scores"])
+def test_no_loss_makes_a_tensor_on_another_device(name):
+    model, images, labels = small(stem=True)
+    method = losses.methods(dv.configure(loss=name, div_batch=2), {})[1]
+    expected = method.objective()(model, images, labels, method.config)[0]
+    with torch.device("meta"):  # where a tensor now lands if its maker names no device
+        assert method.objective()(model, images, labels, method.config)[0] == expected
 
 
 @cuda
@@ -41,38 +46,58 @@ def test_a_checkpoint_moves_between_devices(device, command, tmp_path):
 @pytest.mark.parametrize("has", [(), ("mps",), ("cuda",)])
 def test_the_fastest_device_is_chosen(monkeypatch, has):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: "cuda" in has)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # as with too old a driver, too
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.10.0"))
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: "mps" in has)
-    assert devices.pick_device("auto").type == (*has, "cpu")[0]
+    assert devices.pick("auto").type == (*has, "cpu")[0]
     if "cuda" not in has:
         with pytest.raises(data.InputError, match="--device cuda is not available"):
-            devices.pick_device("cuda")
+            devices.pick("cuda")
 
 
-@pytest.mark.parametrize("name", ["on-data", "place", "scores"])
-def test_our_losses_make_no_tensor_on_another_device(name):
-    model, images, labels = (part.to("meta") for part in small())
-    method = methods.method(name, dv.configure())
-    assert method.objective()(model, images, labels, method.config)[0].is_meta
+def test_mps_needs_torch_2_6_and_trains_one_model_at_a_time(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.6.0"))
+    assert devices.plan(dv.configure(device="mps", jobs=2), 1000)[0] == 1
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.5.1"))
+    with pytest.raises(data.InputError, match="needs torch 2.6"):
+        devices.pick("mps")
 
 
-def test_for_mps_no_batch_norm_meets_a_channels_last_tensor():
+def test_the_loss_is_read_once_an_epoch(monkeypatch):
+    model, images, labels = small()
+    reads, split = [], data.Split(images, labels)
+    for name in ("item", "__bool__", "__float__"):
+        read = getattr(torch.Tensor, name)
+        spy = lambda x, read=read: reads.append(x.is_floating_point()) or read(x)  # noqa: E731
+        monkeypatch.setattr(torch.Tensor, name, spy)
+    list(dv.training(model.float(), split, dv.Recipe(epochs=3, batch_size=1)))
+    assert sum(reads) == 3
+
+
+def test_for_mps_no_batch_norm_meets_a_channels_last_tensor(monkeypatch):
     model, images, _ = small(stem=True)
     images, seen = images.contiguous(memory_format=torch.channels_last), []
     model.trunk.embed[1].register_forward_hook(lambda _, x, y: seen.append(x[0].is_contiguous()))
     before = model(images)
-    devices.suit(model, torch.device("mps"))
+    monkeypatch.setattr(devices, "pick", torch.device)
+    monkeypatch.setattr(model, "to", lambda _: model)
+    devices.placed(model, "mps")
     torch.testing.assert_close(model(images), before)
     assert seen == [False, True]
 
 
-def test_training_asks_cudnn_for_exact_convolutions_and_then_lets_go(command, monkeypatch):
-    seen, train_model, cudnn = set(), dv.train_model, torch.backends.cudnn
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs torch 2.9")
+def test_tf32_is_off_on_cuda_even_if_the_user_set_the_newer_flag(monkeypatch, request):
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    monkeypatch.setattr(devices, "pick", torch.device)
+    for where, value in ((matmul, "tf32"), (cudnn.conv, "tf32"), (cudnn.rnn, "ieee")):
+        request.addfinalizer(partial(setattr, where, "fp32_precision", where.fp32_precision))
+        where.fp32_precision = value  # after these, reading allow_tf32 raises
 
-    def spy(*arguments):
-        seen.add((cudnn.deterministic, cudnn.allow_tf32))
-        train_model(*arguments)
+    def switches():
+        return cudnn.deterministic, cudnn.conv.fp32_precision, matmul.fp32_precision
 
-    monkeypatch.setattr(dv, "train_model", spy)
-    monkeypatch.setattr(digests, "shared", lambda *_: {})
-    command()
-    assert seen == {(True, False)} and not cudnn.deterministic
+    with devices.exact("cuda"):
+        assert switches() == (True, "ieee", "ieee")
+    assert switches() == (False, "tf32", "tf32")

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import diversevit as dv
-from extras.experiment.command import parser
+from extras.experiment.cli import main_parser as parser
 from extras.experiment.tests.helpers import ROOT, TINY, example, flags
 
 

@@ -6,6 +6,8 @@ import hashlib
 import http.server
 import io
 import pickle
+import shutil
+import socket
 import ssl
 import struct
 import tarfile
@@ -15,23 +17,18 @@ import urllib.request
 import numpy as np
 import pytest
 import torch
+from torchvision.datasets import CIFAR10, MNIST
 
-import data
-from extras.experiment import (
-    datasets,
-    store,
-)
-from extras.experiment.tests.helpers import (
-    read,
-)
+from diversevit import data
 from test_diversevit import source_arrays
+
+from .. import datasets
+from .helpers import read
 
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """A folder that is served in place of the hosts of MNIST, CIFAR-10 and Waterbirds."""
-    from torchvision.datasets import CIFAR10, MNIST
-
     folder = tmp_path / "host"
     folder.mkdir()
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
@@ -41,6 +38,7 @@ def host(tmp_path, monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(MNIST, "mirrors", [url])
         monkeypatch.setattr(CIFAR10, "url", url + CIFAR10.filename)
+        monkeypatch.setattr(data, "CIFAR_COPY", url + "copy.tar.gz")
         monkeypatch.setattr(datasets, "WATERBIRDS_URL", url + "birds.tar.gz")
         yield folder, server
         server.shutdown()
@@ -48,8 +46,6 @@ def host(tmp_path, monkeypatch):
 
 def publish_mnist_and_cifar(folder, monkeypatch):
     """`source_arrays` in the originals' file formats, after one image of an unwanted class."""
-    from torchvision.datasets import CIFAR10, MNIST
-
     arrays, sums = source_arrays(), {}
     with tarfile.open(folder / CIFAR10.filename, "w:gz") as tar:
         batches = {"batches.meta": {"label_names": list("0123456789")}}
@@ -108,15 +104,6 @@ def test_a_failed_download_says_what_to_put_where(
     assert not list((tmp_path / "cache").iterdir())
 
 
-def test_waterbirds_is_checked_and_unpacked(host, folder, tmp_path, monkeypatch):
-    with tarfile.open(host[0] / "birds.tar.gz", "w:gz") as tar:
-        tar.add(folder, "birds")
-    with pytest.raises(data.InputError, match="wrong SHA-256"):
-        data.load("waterbirds", tmp_path / "cache")
-    monkeypatch.setattr(datasets, "WATERBIRDS_SHA256", store.file_digest(host[0] / "birds.tar.gz"))
-    assert data.load("waterbirds", tmp_path / "cache").digest == read(folder).digest
-
-
 def test_archives_that_had_finished_outlive_a_failed_download(host, tmp_path, monkeypatch):
     publish_mnist_and_cifar(host[0], monkeypatch)
     (cifar,) = host[0].glob("cifar*")
@@ -131,10 +118,65 @@ def test_archives_that_had_finished_outlive_a_failed_download(host, tmp_path, mo
     assert "lossless" in data.load("mnist-cifar", tmp_path / "cache").source
 
 
-def test_waterbirds_shows_its_progress(host, tmp_path, monkeypatch):
-    shares = []
-    (host[0] / "birds.tar.gz").write_bytes(bytes(100_000))
-    monkeypatch.setattr(datasets.terminal.Progress, "show", lambda _, share: shares.append(share))
-    with pytest.raises(data.InputError, match="wrong SHA-256"):
-        data.load("waterbirds", tmp_path / "cache")
-    assert shares == sorted(shares) and (shares[0], shares[-1]) == (0, 1)
+@pytest.mark.parametrize("copy", ["sound", "damaged", "missing"])
+def test_cifar_comes_from_the_copy_first_and_its_host_second(host, tmp_path, monkeypatch, copy):
+    publish_mnist_and_cifar(host[0], monkeypatch)
+    content, asked = (host[0] / CIFAR10.filename).read_bytes(), []
+    if copy != "missing":
+        (host[0] / "copy.tar.gz").write_bytes(content if copy == "sound" else content[:-1])
+    handler = http.server.SimpleHTTPRequestHandler
+    monkeypatch.setattr(handler, "log_request", lambda self, *_: asked.append(self.path[1:]))
+    assert "lossless" in data.load("mnist-cifar", tmp_path / "cache").source
+    archives = [name for name in dict.fromkeys(asked) if name.endswith(".tar.gz")]
+    assert archives == ["copy.tar.gz"] + [CIFAR10.filename] * (copy != "sound")
+    assert [file.name for file in (tmp_path / "cache").iterdir()] == ["mnist-cifar.npz"]
+
+
+@pytest.mark.parametrize("name", ["mnist-cifar", "waterbirds"])
+def test_a_download_has_a_time_limit_that_ends_with_it(host, tmp_path, monkeypatch, name):
+    limits, before = set(), socket.getdefaulttimeout()
+
+    def silent(*_):
+        limits.add(socket.getdefaulttimeout())
+        raise TimeoutError("timed out")
+
+    monkeypatch.setattr(urllib.request.HTTPHandler, "http_open", silent)
+    with pytest.raises(data.InputError, match="Could not get .*timed out"):
+        data.load(name, tmp_path / "cache")
+    assert all(limits) and socket.getdefaulttimeout() == before
+
+
+def test_a_users_own_archives_are_never_changed(host, tmp_path, monkeypatch):
+    publish_mnist_and_cifar(host[0], monkeypatch)
+    (cache := tmp_path / "cache").mkdir()
+    own = [cache / CIFAR10.filename, cache / "birds.tar.gz"]
+    for file in own:
+        file.write_text("<html>Sign in</html>")
+    assert "lossless" in data.load("mnist-cifar", cache).source
+    with pytest.raises(data.InputError, match="birds.tar.gz is a web page"):
+        data.load("waterbirds", cache)
+    assert [file.read_text() for file in own] == ["<html>Sign in</html>"] * 2
+
+
+def test_a_truncated_cache_is_named(tmp_path):
+    np.savez(path := tmp_path / "mnist-cifar.npz", **source_arrays())
+    path.write_bytes(path.read_bytes()[:-99])
+    with pytest.raises(data.InputError, match="mnist-cifar.npz is truncated"):
+        data.load("mnist-cifar", tmp_path)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_waterbirds_is_checked_and_unpacked(host, folder, tmp_path, monkeypatch, capsys, by_hand):
+    archive, cache = host[0] / "birds.tar.gz", tmp_path / "downloads"
+    with tarfile.open(archive, "w:gz") as tar:
+        tar.add(folder, "birds")
+    if by_hand:
+        shutil.copytree(host[0], cache)
+    with pytest.raises(data.InputError, match="wrong SHA-256" if by_hand else "invalid hash"):
+        data.load("waterbirds", cache)
+    assert len(list(cache.iterdir())) == by_hand
+    checksum = hashlib.sha256(archive.read_bytes()).hexdigest()
+    monkeypatch.setattr(datasets, "WATERBIRDS_SHA256", checksum)
+    assert datasets.digest(data.load("waterbirds", cache)) == datasets.digest(read(folder))
+    assert (cache / archive.name).exists() == by_hand
+    assert ("100%" in capsys.readouterr().err) != by_hand  # the download's progress

@@ -1,7 +1,4 @@
-"""The faster forms are the plain blocks, and never hide an edit to them."""
-
-import re
-from dataclasses import replace
+"""The short cuts are the plain pass, and never hide an edit to it."""
 
 import pytest
 import torch
@@ -9,24 +6,25 @@ import torch.nn.functional as F
 
 import data
 import diversevit as dv
-from extras.experiment import fast
-from extras.experiment.tests.helpers import (
-    flags,
-)
+from extras.experiment import fast, training
+from extras.experiment.tests.helpers import TINY, flags
 from test_diversevit import small, weight_gradients
+
+FAST = dv.configure(preset="brief", lam=3.0, div_batch=2, bfloat16=False, device="cpu")
 
 
 @pytest.mark.parametrize("changes", [{}, {"head_dim": 6}, {"head_dim": 6, "qkv_bias": True}])
 def test_each_form_has_the_plain_outputs_and_gradients(changes):
-    model, images, labels = small(**changes)
-    config = dv.configure(lam=3.0, div_batch=2, bfloat16=False)
-    plain = dv.objective(model, images, labels, config)[0]
-    with fast.accelerated(model, config):
-        form = model.trunk.blocks[0].forward.func
-        assert form is (fast.folded if changes == {"head_dim": 6} else fast.fused)
-        assert model.last.attend.func is fast.query_side
-        faster = dv.objective(model, images, labels, config)[0]
-    assert "attend" not in vars(model.last)
+    model, images, labels = small(stem=True, **changes)
+    before = [buffer.clone() for buffer in model.buffers()]
+    swaps = fast.checked(model, fast.forms(model, FAST), images)
+    torch.testing.assert_close(list(model.buffers()), before, atol=0, rtol=0)
+    trunk_form = fast.folded if changes == {"head_dim": 6} else fast.fused
+    assert [form.func for *_, form in swaps] == [fast.query_side, trunk_form]
+    plain = dv.objective(model, images, labels, FAST)[0]
+    with fast.swapped(swaps):
+        faster = dv.objective(model, images, labels, FAST)[0]
+    assert "attention" not in vars(model.last)
     torch.testing.assert_close(faster, plain)
     torch.testing.assert_close(weight_gradients(model, faster), weight_gradients(model, plain))
 
@@ -34,26 +32,62 @@ def test_each_form_has_the_plain_outputs_and_gradients(changes):
 @pytest.mark.parametrize(
     "edit",
     [
-        lambda block, plain, x, asking: plain(block, x, 1.05 * asking),
-        lambda block, plain, x, asking: plain(block, x.detach(), asking),
-        lambda block, plain, x, asking: plain(block, F.dropout(x, 0.5, block.training), asking),
+        lambda block, x, asking: (x, 1.05 * asking),
+        lambda block, x, asking: (x.detach(), asking),
+        lambda block, x, asking: (x[:, :7], asking),
+        lambda block, x, asking: (F.dropout(x, 0.5, block.training), asking),
+        lambda block, x, asking: (x if block.training else x[:, 1:], asking),
     ],
 )
 def test_an_edited_attention_runs_as_it_was_edited(edit, monkeypatch):
-    model, plain = small()[0].float(), dv.Block.attention
-    monkeypatch.setattr(dv.Block, "attention", lambda b, x, asking: edit(b, plain, x, asking))
-    with fast.accelerated(model, dv.configure(bfloat16=False)):
-        assert "attend" not in vars(model.last) and "forward" not in vars(model.trunk.blocks[0])
+    (model, images, _), plain = small(image_size=(16, 12)), dv.Block.attention
+    monkeypatch.setattr(dv.Block, "attention", lambda b, *given: plain(b, *edit(b, *given)))
+    assert fast.forms(model, FAST) and not fast.checked(model, fast.forms(model, FAST), images)
+
+
+def test_an_edit_that_shows_only_later_ends_the_short_cuts_then(command, monkeypatch):
+    epochs, swapped, measured, plain = [], [], training.measured, dv.Block.attention
+
+    def spy(model, *rest):
+        epochs.append(1)
+        swapped.append("attention" in vars(model.last))
+        return measured(model, *rest)
+
+    monkeypatch.setattr(training, "measured", spy)
+    monkeypatch.setattr(dv.Block, "attention", lambda b, x, q: plain(b, x * (1 + len(epochs)), q))
+    command(preset="brief", loss="none", epochs=3)
+    assert swapped == [True, False, False]
+
+
+def test_windows_are_refused_where_they_would_lose_an_edit(command, monkeypatch):
+    plain = dv.Block.attention
+    monkeypatch.setattr(dv.Block, "attention", lambda b, x, asking: plain(b, 2 * x, asking))
+    with pytest.raises(SystemExit, match="windows cannot follow your edit"):
+        command(loss="windows")
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_outputs_are_what_the_model_gives(edited, monkeypatch):
+    (model, images, labels), plain = small(residual=True), dv.ViT.forward
+    if edited:  # a way round the trunk
+        monkeypatch.setattr(
+            dv.ViT, "forward", lambda m, x, *rest: plain(m, x, *rest) + x[:, :, 0, 0]
+        )
+    outputs = fast.Outputs(model.float(), data.Split(images, labels))
+    assert outputs.replays != edited
+    for keep in (None, [1], [0, 2]):
+        torch.testing.assert_close(outputs(keep), model(images.float(), keep))
 
 
 @pytest.mark.parametrize("head_dim", [5, 6])
 def test_bfloat16_rounds_the_trunk_in_training_only(head_dim, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True, raising=False)
     model, images = (part.float() for part in small(head_dim=head_dim)[:2])
-    exact = model.trunk(images)
-    with fast.accelerated(model, dv.configure()):
+    exact, config = model.trunk(images), dv.configure(device="cpu")
+    with fast.swapped(fast.forms(model, config) + fast.rounding(model, config)):
         torch.testing.assert_close(model.trunk(images), exact)
         rough = model.train().trunk(images)
+        assert dv.head_gradients(model, images)[1].dtype == torch.float32
     assert rough.dtype == torch.float32 and 1e-4 < (rough - exact).abs().max() < 0.2
 
 
@@ -65,22 +99,19 @@ def test_attention_over_many_tokens_stores_no_n_by_n_matrix(dtype):
     assert max(saved) < 300 * 300
 
 
-def test_table_1_and_the_command_give_the_same_four_rows(source, tmp_path, no_pictures, capsys):
-    dv.table_1("mnist-cifar", source, seed=3)
-    plain = [line.split()[-3:] for line in capsys.readouterr().out.splitlines()[-4:]]
-    settings = flags(dataset="mnist-cifar", data=source, out=tmp_path, seed=3, device="cpu")
-    dv.main(["--no-bfloat16", *settings])
-    rows = capsys.readouterr().out.splitlines()[4:8]
-    assert [re.findall(r"\d+\.\d", row)[:3] for row in rows] == plain
-
-
-def test_the_command_trains_the_very_weights_that_the_two_files_do(source, tmp_path, no_pictures):
-    config = dv.configure(
-        dataset="mnist-cifar", data=source, out=tmp_path, device="cpu", epochs=2, bfloat16=False
+@pytest.mark.parametrize("name", ["shapes", "mnist-cifar"])
+def test_table_1_and_the_command_give_the_same_weights_and_rows(name, source, tiny, monkeypatch):
+    monkeypatch.setitem(data.COLLAGES, "shapes", data.mnist_cifar)  # whose stand-in is small
+    short = {key: TINY[key] for key in ("epochs", "batch_size", "device")}
+    plain = dv.table_1(name, source, 3, **short)
+    dv.main(
+        [
+            "--no-bfloat16",
+            *flags(dataset=name, data=source, out=tiny["out"], seed=3, seeds=1, **short),
+        ]
     )
-    dv.run(replace(config, threads=torch.get_num_threads()))
-    torch.manual_seed(0)
-    model = dv.ViT(dv.QUICK)
-    dv.train_model(model, data.load_for(config).train, config, dv.adam(model, config), range(2))
-    stored = dv.load_model(tmp_path / "seed0-div.pt")
-    torch.testing.assert_close(stored.state_dict(), model.state_dict(), atol=0, rtol=0)
+    records = training.store.read_results(tiny["out"])["runs"]
+    for (run,), record in zip(plain.values(), records, strict=True):
+        stored = dv.load_model(tiny["out"] / f"seed3-{record['method']}.pt")
+        torch.testing.assert_close(stored.state_dict(), run.model.state_dict(), atol=0, rtol=0)
+        assert all(row == {x: record["rows"][way][x] for x in row} for way, row in run.rows.items())

@@ -2,22 +2,31 @@
 
 import codecs
 import copy
+import json
 import re
 import shutil
 import struct
+import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-import data
 import diversevit as dv
-from extras.experiment import images, metadata
-from extras.experiment.settings import enough_steps
-from extras.experiment.tests.helpers import CLASSES, edit, read, without
-from test_diversevit import SMALL
+from diversevit import data
+
+from .. import datasets, folders, images, listing
+from .helpers import CLASSES, edit, read, without
+
+RELEASE_1 = Path(__file__).parent / "release-1"
+
+
+def small_trunk(size):
+    config = dv.ViTConfig(size, 4, dim=6, depth=2, heads=3, head_dim=5, mlp_dim=7)
+    return dv.ViT(config).trunk
 
 
 def test_class_folders_are_read_and_litter_is_not(folder):
@@ -71,7 +80,8 @@ def test_crop_keeps_the_centre_and_has_a_cache_of_its_own(folder):
         framed.save(file)
     assert read(folder).val.batch(slice(None)).max() > 0.5
     cropped = read(folder, crop=True).val
-    assert cropped.batch(slice(None)).max() < 0.1 and cropped.sample(2).picture(0).max() < 0.1
+    assert cropped.batch(slice(None)).max() < 0.1
+    assert datasets.sample(cropped, 2).picture(0).max() < 0.1
 
 
 def test_bad_images_are_named_together_before_any_is_used(folder, monkeypatch):
@@ -83,7 +93,7 @@ def test_bad_images_are_named_together_before_any_is_used(folder, monkeypatch):
         read(folder)
     for part in ("d.png is missing", "b.JPG is truncated", "c.webp is", "d.png has more than 64,"):
         assert part in str(caught.value)
-    monkeypatch.setattr(metadata, "MAX_IMAGES", 35)
+    monkeypatch.setattr(listing, "MAX_IMAGES", 35)
     with pytest.raises(data.InputError, match="more than 35 images"):
         read(folder)
 
@@ -102,6 +112,7 @@ def test_bad_images_are_named_together_before_any_is_used(folder, monkeypatch):
         lambda text: text.replace(",train,", ",0,").replace(",test,", ",2.0,"),
         lambda text: text.replace(",dog,val", ",ｄｏｇ\0,val"),
         lambda text: text.replace("/", "\\"),
+        lambda text: text.replace("/é", "/e\u0301"),  # as macOS spells an accent
         lambda text: text.replace("file,label,split,attribute", "file_name,label,split,a"),
         lambda text: re.sub(r"\.\w+,", ",", text),  # no extensions
         lambda text: re.sub(",(split|train|val|test),", ",", text),  # the folders tell the split
@@ -111,7 +122,7 @@ def test_bad_images_are_named_together_before_any_is_used(folder, monkeypatch):
 def test_metadata_from_a_spreadsheet_gives_the_clean_result(folder, change):
     clean = read(folder)
     edit(folder, change)
-    assert read(folder).digest == clean.digest
+    assert datasets.digest(read(folder)) == datasets.digest(clean)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +136,12 @@ def test_metadata_from_a_spreadsheet_gives_the_clean_result(folder, change):
         (lambda text: text.replace(",dog,val", ",Dog,val"), "both 'Dog' and 'dog'"),
         (lambda text: text.replace(",val,", ",dev,"), "'dev' is not train, val or test"),
         (lambda text: text + "train/dog/d.png,dog,test,in", "repeats the file of line 13"),
+        (lambda text: re.sub(r"(?m)^(.*/.*?)(,.*,)\w+$", r"\1\2\1", text), "is no attribute"),
+        (
+            lambda text: re.sub(r"(?m),([^,]*)(,\w+,)(in|out)$", r",\1\2\1\3", text),
+            "one class only",
+        ),
+        (without(",test,"), "no test split"),
         (without(",val,"), "Sel chooses heads on labelled images"),
         (without("dog,train"), "no training image:\n  'dog'"),
         (without("dog|café"), "At least two classes"),
@@ -136,34 +153,8 @@ def test_metadata_that_cannot_be_used_names_the_cause(folder, change, message):
         read(folder)
 
 
-def test_a_missing_group_is_named_and_makes_no_nan(folder, command, capsys):
-    edit(folder, without("dog,test,in|café,val"))
-    results = command(dataset=folder, data=folder.parent, image_size=8)
-    printed = capsys.readouterr()
-    assert "test has no image of class 'dog' with attribute 'in'" in printed.err
-    assert "val has no image of class 'café'" in printed.err
-    assert "nan" not in printed.out.split() and "weighted by their sizes in training" in printed.out
-    assert results["data"]["classes"] == list(CLASSES)
-
-
-def test_without_the_attribute_its_columns_are_left_out(folder, command, capsys):
-    (folder / "metadata.csv").unlink()
-    run = command(dataset=folder, data=folder.parent, image_size=8)["runs"][0]
-    assert not {"id", "worst_group"} & run["rows"]["all"].keys()
-    assert "spurious" not in run["heads"][0]
-    assert not re.search(r"\bID\b|worst group", capsys.readouterr().out)
-    with pytest.raises(SystemExit, match="needs the spurious attribute"):
-        command(dataset=folder, data=folder.parent, select_by="worst-group")
-
-
-def test_a_class_name_is_drawn_as_text(folder, tmp_path):
-    figure = data.draw_groups(read(folder))
-    data.write_figure(tmp_path / "groups.png", figure)  # as a formula, the name would not parse
-    assert figure.axes[0].texts[0].get_text().startswith("$5_off$^, in")
-
-
 def test_the_token_cache_resumes_and_is_never_taken_for_another(folder, monkeypatch):
-    trunk = dv.ViT(replace(SMALL, image_size=(8, 8))).trunk
+    trunk = small_trunk((8, 8))
     tokens = read(folder, trunk=trunk).val.batch(slice(None))
     pixels = read(folder).val.batch(slice(None))
     torch.testing.assert_close(tokens, trunk(pixels), atol=1e-2, rtol=1e-2)
@@ -192,14 +183,14 @@ def test_each_split_may_have_its_own_metadata(folder):
         lines = [f"{x[0].split('/', 1)[1]},{x[1]},{x[3]}" for x in rows if x[2:3] == [split]]
         text = "\n".join(["file_name,label,place", *lines])
         (folder / name / "metadata.csv").write_text(text, encoding="utf-8")
-    assert read(folder).digest == clean.digest
+    assert datasets.digest(read(folder)) == datasets.digest(clean)
 
 
 def test_subpopbenchs_header_gives_groups_and_its_id_is_mentioned(folder, capsys):
     clean = read(folder)
     edit(folder, lambda text: re.sub(r"(.+),(.+),(.+),(.+)", r"7,\1,\3,\2,\4", text))
     edit(folder, lambda text: "id,filename,split,y,a\n" + text.partition("\n")[2])
-    assert read(folder).digest == clean.digest
+    assert datasets.digest(read(folder)) == datasets.digest(clean)
     assert "are not read: 'id'" in capsys.readouterr().err
 
 
@@ -240,21 +231,23 @@ def test_a_layout_that_cannot_be_read_says_what_was_found(folder):
 def test_a_loop_of_links_is_refused_and_other_links_are_followed(folder, tmp_path):
     (folder / "metadata.csv").unlink()
     (folder / "val/dog").rename(tmp_path / "elsewhere")
-    (folder / "val/dog").symlink_to(tmp_path / "elsewhere")
+    try:
+        (folder / "val/dog").symlink_to(tmp_path / "elsewhere", target_is_directory=True)
+    except OSError:
+        pytest.skip("links cannot be made here")
     assert len(read(folder).val) == 12
-    (folder / "train/dog/again").symlink_to(folder)
+    (folder / "train/dog/again").symlink_to(folder, target_is_directory=True)
     with pytest.raises(data.InputError, match="again is a link back"):
         read(folder)
 
 
-def test_the_same_image_in_two_splits_is_named(folder, command, capsys):
+def test_the_same_image_in_two_splits_is_named(folder):
     for i, file in enumerate(folder.glob("*/*/*")):
         Image.new("RGB", (9, 9 + i)).save(file)
     assert not read(folder).warnings
     shutil.copy(folder / "train/dog/d.png", folder / "test/dog/d.png")
     edit(folder, lambda text: text + "train/../train/dog/c.webp,dog,val,in")
-    command(dataset=folder, data=folder.parent, image_size=8)
-    (line,) = re.findall("The same image.*", capsys.readouterr().out)
+    (line,) = read(folder).warnings
     for name in ("train/dog/d.png", "test/dog/d.png", "train/../train/dog/c.webp"):
         assert str(folder / name) in line
 
@@ -289,25 +282,96 @@ def test_a_large_jpeg_is_decoded_once_and_small(folder, monkeypatch):
     assert np.abs(row[0, 0].numpy() - whole.astype(int)).max() <= 2
 
 
+def test_a_missing_group_is_a_note(folder, capsys):
+    edit(folder, without("dog,test,in|café,val"))
+    assert read(folder).classes == list(CLASSES)
+    notes = capsys.readouterr().err
+    assert "test has no image of class 'dog' with attribute 'in'" in notes
+    assert "val has no image of class 'café'" in notes
+
+
+@pytest.mark.parametrize("cell", ["NA", "nan", "NULL", "null", "<NA>", " NA ", "#N/A", "\\N"])
+def test_a_missing_value_gets_what_an_empty_cell_gets(folder, cell):
+    edit(folder, lambda text: text.replace(",dog,train", f",{cell},train"))
+    edit(folder, lambda text: text.replace(",val,in", f",val,{cell}"))
+    with pytest.raises(data.InputError, match="line 10 has no label(.|\n)*14 has no attribute"):
+        read(folder)
+
+
+def test_none_and_sodium_are_values(folder):
+    edit(folder, lambda text: text.replace(",in\n", ",None\n").replace(",out\n", ",Na\n"))
+    assert read(folder).attributes == ["Na", "None"]
+
+
+def test_a_file_that_is_not_what_its_name_says_is_named_for_what_it_is(folder):
+    page = "<!DOCTYPE html><html>Sign in</html>"
+    (folder / "val/dog/d.png").write_text(page)
+    with pytest.raises(data.InputError, match="d.png is a web page"):
+        read(folder)
+    with pytest.raises(data.InputError, match="d.png is a web page"):
+        data.load_image(folder / "val/dog/d.png", 8)
+    (folder / "metadata.csv").write_text(page)
+    with pytest.raises(data.InputError, match="metadata.csv is a web page"):
+        read(folder)
+    with zipfile.ZipFile(folder / "metadata.csv", "w") as workbook:
+        workbook.writestr("xl/workbook.xml", "<workbook/>")
+    with pytest.raises(data.InputError, match="metadata.csv is an Excel workbook"):
+        read(folder)
+    with pytest.raises(data.InputError, match="pets.zip is not .* It is a zip archive: unpack it"):
+        read(Path(shutil.make_archive(folder, "zip", folder / "train")))
+
+
 @pytest.mark.parametrize(
-    ("n", "asked", "expected"),
+    ("wrong", "message"),
     [
-        (120, {}, (12, 30)),
-        (120, {"backbone": "any"}, (12, 30)),
-        (120, {"epochs": 16}, (12, 16)),
-        (120, {"batch_size": 60}, (60, 150)),
-        (5, {}, (8, 300)),
-        (50_000, {}, (100, 16)),
+        ({"correlation": 90}, "between 0 and 1"),
+        ({"correlation": "0.9"}, "between 0 and 1"),
+        ({"seed": -1}, "seed must be a whole number"),
+        ({"seed": 0.5}, "seed must be a whole number"),
+        ({"dataset": None}, "not shapes, mnist-cifar, waterbirds or a folder"),
+        *(({"image_size": x}, "from 1 to 2,048") for x in (0, 2049, "64", (3, 8, 8), (8, 0.5))),
     ],
 )
-def test_the_defaults_give_a_few_hundred_steps(n, asked, expected):
-    config = enough_steps(dv.configure(dataset="pets", **asked), n)
-    assert (config.batch_size, config.epochs) == expected
+def test_load_checks_its_arguments(wrong, message):
+    with pytest.raises(data.InputError, match=message):
+        data.load(**wrong)
 
 
-def test_the_table_says_when_nothing_was_fitted_and_when_val_is_small(folder, command, capsys):
-    command(dataset=folder, data=folder.parent, image_size=8, lr=0)
-    printed = capsys.readouterr().out
-    assert "NOT FITTED: ERM gets only" in printed and "choose heads from: on 12 images" in printed
-    command(dataset=folder, data=folder.parent, image_size=8, lr=0.01, epochs=60, out="longer")
-    assert "NOT FITTED" not in capsys.readouterr().out
+def test_a_size_may_be_a_pair_and_a_square_has_one_cache(folder):
+    assert read(folder, image_size=(8, 8)).val.inputs.path == read(folder).val.inputs.path
+    for size in ((4, 6), (6, 4)):
+        assert read(folder, image_size=size).val.batch(slice(2)).shape == (2, 3, *size)
+
+
+def test_the_first_releases_cache_and_digest_still_hold(tmp_path):
+    cache = shutil.copytree(RELEASE_1 / "cache", tmp_path / "cache")
+    stored = json.loads((RELEASE_1 / "folder/results.json").read_text())
+    size, crop = stored["config"]["image_size"], stored["config"]["crop"]
+    dataset = data.load(RELEASE_1 / "pictures", cache, image_size=size, crop=crop)
+    assert (RELEASE_1 / "cache" / dataset.val.inputs.path.name).exists()
+    torch.testing.assert_close(dataset.val.batch(slice(None)), dataset.val.pixels(slice(None)))
+    assert datasets.digest(dataset) == stored["data"]["digest"]
+    assert dataset.classes == ["-1", "1"]
+
+
+def test_a_subset_keeps_rows_files_and_labels_together(folder):
+    trunk = small_trunk((8, 12))
+    whole = read(folder, image_size=(8, 12), trunk=trunk).train
+    part = datasets.subset(whole, torch.tensor([11, 0, 5])).to(torch.device("cpu"))
+    assert [file.parent.name for file in part.files] == ["dog", "$5_off$^", "café"]
+    assert part.labels.tolist() == [2, 0, 1]
+    tokens = part.batch(slice(1, 3))
+    assert isinstance(tokens, folders.Tokens) and tokens.dtype == torch.float32
+    torch.testing.assert_close(tokens, trunk(part.pixels(slice(1, 3))), atol=1e-2, rtol=1e-2)
+
+
+def test_a_folders_digest_follows_its_labels_and_not_their_numbers(folder):
+    dataset = read(folder)
+    before, turned = datasets.digest(dataset), datasets.in_order(dataset, list(CLASSES)[::-1])
+    assert turned.val.labels.tolist() == [2] * 4 + [1] * 4 + [0] * 4
+    assert datasets.digest(turned) == before
+    assert datasets.digest(replace(dataset, train=datasets.sample(dataset.train, 6))) != before
+    dataset.test.labels[0] = 2
+    assert datasets.digest(dataset) != before
+    with pytest.raises(data.InputError, match="The model's classes are cat, dog"):
+        datasets.in_order(dataset, ["cat", "dog"])

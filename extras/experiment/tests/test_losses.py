@@ -1,14 +1,19 @@
 """Our losses against plain loops, and the door for anyone's own."""
 
+import random
 import re
+import threading
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import data
 import diversevit as dv
-from extras.experiment import controls, fast, layers, losses, methods
+from extras.experiment import fast, losses, store, table
+from extras.experiment.config import Config
 from extras.experiment.tests.helpers import (
     numbers,
 )
@@ -24,7 +29,7 @@ def step(labels, **changes):
         seen.extend([grads, batch])
         return grads.sum()
 
-    methods.penalised(dv.Loss(penalty), model, images, torch.tensor(labels), dv.Recipe(div_batch=2))
+    losses.penalised(dv.Loss(penalty), model, images, torch.tensor(labels), dv.Recipe(div_batch=2))
     return *seen, images
 
 
@@ -79,7 +84,7 @@ def test_the_scores_control_is_its_formula(labels):
     alone = [batch.model(images, keep=[i]) for i in range(3)]
     scores = [torch.cat(centred(x - x.mean(dim=1, keepdim=True), batch.labels)) for x in alone]
     expected = sum(cos(scores[i], scores[j]) ** 2 for i, j in pairs(3)) / 6
-    same_with_gradients(batch.model, controls.scores_loss(grads, batch), expected)
+    same_with_gradients(batch.model, losses.scores_loss(grads, batch), expected)
 
 
 @pytest.mark.parametrize(("labels", "heads"), [([0, 1, 2], 3), ([0, 0, 1], 1)])
@@ -93,16 +98,14 @@ def test_gradients_that_differ_only_off_the_data_satisfy_eq_6_but_not_on_data():
     x = torch.zeros(4, 1, 2)
     x[:, 0, 0] = torch.tensor([1.0, -1, 2, -2])  # the images differ in channel 0 alone
     grads = torch.tensor([[1.0, 1], [1, -1]]).view(1, 2, 1, 2)
-    batch = dv.Batch(None, x, x, [], None, torch.zeros(4).long())
+    batch = SimpleNamespace(x=x, labels=torch.zeros(4).long())
     assert dv.diversity_loss(grads) == 0 and losses.on_data_loss(grads, batch) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("residual", [False, True])
 def test_heads_alone_are_each_trained_as_they_are_pruned(residual):
     model, images, labels = small(residual=residual)
-    found, _ = methods.penalised(
-        dv.Loss(None, heads_alone=True), model, images, labels, dv.Recipe()
-    )
+    found, _ = losses.penalised(dv.Loss(None, heads_alone=True), model, images, labels, dv.Recipe())
     expected = sum(F.cross_entropy(model(images, keep=[i]), labels) for i in range(3)) / 3
     same_with_gradients(model, found, expected)
 
@@ -110,40 +113,38 @@ def test_heads_alone_are_each_trained_as_they_are_pruned(residual):
 def test_each_window_is_a_heads_own_share_of_the_patches_even_after_loading(command, tmp_path):
     command(loss="windows")
     model = dv.load_model(tmp_path / "out/seed0-windows.pt")
-    with fast.accelerated(model, dv.configure()):
-        _, attention = model.last.attend(torch.randn(1, 33, 8))
-    seen = [head.nonzero().flatten().tolist() for head in attention[0]]
+    attention = fast.recorded(model, torch.rand(1, 3, 64, 32))[1]["attention"]
+    seen = [head[0, 0].nonzero().flatten().tolist() for head in attention]
     assert seen == [list(range(1 + 8 * i, 9 + 8 * i)) for i in range(4)]
 
 
-def test_each_layers_heads_split_that_layers_whole_gradient():
-    model, images, labels = small(depth=3)
-    inputs, norms = [], [block.norm1 for block in (*model.trunk.blocks, model.last)]
-    hooks = [norm.register_forward_hook(lambda _, x, y: inputs.append((x[0], y))) for norm in norms]
-    wholes = torch.autograd.grad(model(images).amax(dim=1).sum(), [x for _, x in inputs])
-    for hook in hooks:
-        hook.remove()
-    found = layers.layer_gradients(model, inputs[0][0])
+def test_each_layers_heads_split_that_layers_whole_gradient(monkeypatch):
+    (model, images, labels), plain = small(depth=3), dv.diversity_loss
+    inputs, found = [], []
+    for block in (*model.trunk.blocks, model.last):
+        block.norm1.register_forward_hook(lambda _, __, x: inputs.append(x))
+    wholes = torch.autograd.grad(model(images).amax(dim=1).sum(), inputs)
+    monkeypatch.setattr(dv, "diversity_loss", lambda grads: found.append(grads) or plain(grads))
+    total, l_erm = losses.every_layer(model, images, labels, dv.Recipe(lam=3.0))
     torch.testing.assert_close([grads.sum(dim=1) for grads in found], list(wholes))
-    total, l_erm = layers.objective(model, images, labels, dv.Recipe(lam=3.0))
-    torch.testing.assert_close(total - l_erm, sum(map(dv.diversity_loss, found)))
+    torch.testing.assert_close(total - l_erm, sum(map(plain, found)))
 
 
 def test_each_loss_has_its_own_lambda_rows_and_mark(command, capsys):
     runs = command(loss="eq6, on-data,place", lam=0.5, lam_place=7, seeds=2)["runs"]
-    expected = [("erm", 0), ("div", 0.5), ("on-data", dv.Config.lam_on_data), ("place", 7)]
+    expected = [("erm", 0), ("div", 0.5), ("on-data", Config.lam_on_data), ("place", 7)]
     assert [(run["method"], run["lam"]) for run in runs] == 2 * expected
     assert len({run["history"][-1]["l_erm"] for run in runs}) == 8
     printed = capsys.readouterr().out
     gains = [runs[i + 3]["rows"]["head"]["ood"] - runs[i]["rows"]["head"]["ood"] for i in (0, 4)]
-    assert data.interval(gains) in re.search(r"\nplace \+ Sel \*.*", printed)[0]
+    assert table.interval(gains) in re.search(r"\nplace \+ Sel \*.*", printed)[0]
     assert "* Ours, not the paper's: on-data, place." in printed
     assert dv.configure(loss="place", lam=3).lam_place == 3
 
 
 def test_ones_own_loss_goes_through_the_same_door_as_ours(tiny):
     own = {
-        "mine": dv.Loss(dv.on_data_loss, lam=dv.Config.lam_on_data),
+        "mine": dv.Loss(losses.on_data_loss, lam=Config.lam_on_data),
         "eq 6": dv.diversity_loss,
     }
     found = dv.run(dv.configure(**tiny, loss="eq6,on-data"), losses=own)
@@ -152,41 +153,50 @@ def test_ones_own_loss_goes_through_the_same_door_as_ours(tiny):
     assert "\nmine + Sel " in dv.table(found)
 
 
-POWER = 2
+def test_ones_own_penalty_trains_anew_even_when_the_rest_is_resumed(tiny, capsys):
+    class Locked:  # which cannot be copied
+        lock, weight = None, 1
+
+        def __call__(self, grads):
+            return self.weight * grads.abs().mean()
+
+    penalty, found = Locked(), []
+    penalty.lock = threading.Lock()
+    for penalty.weight in (1, 100):
+        config = dv.configure(**tiny, loss="none")
+        found.append(numbers(dv.run(config, losses={"mine": penalty}, resume=True)))
+    assert "Reusing 1 stored runs, and training 1" in capsys.readouterr().err
+    assert found[0][0] == found[1][0] and found[0][1] != found[1][1]
+    assert numbers(store.read_results(tiny["out"] / "old-1")) == found[0]
 
 
-def test_a_changed_penalty_never_reuses_the_old_runs(tiny, monkeypatch, capsys):
-    def helper(grads):
-        return grads.pow(POWER).mean()
+def test_a_random_counting_penalty_has_the_same_numbers_in_any_company_and_after_a_stop(
+    tiny, tmp_path, monkeypatch
+):
+    class Noisy:
+        steps = 0
 
-    def scaled(k):
-        return lambda grads: k * helper(grads)
+        def __call__(self, grads):
+            self.steps += 1
+            noise = torch.randn_like(grads) + random.random() + np.random.rand()
+            return self.steps * (grads * noise).sum()
 
-    class Weighted(torch.nn.Module):
-        def __init__(self, k):
-            super().__init__()
-            self.k = torch.tensor(k)
+    def trained(**settings):
+        config = dv.configure(**tiny | settings, loss="none")
+        return numbers(dv.run(config, losses=own, resume=True))
 
-        def forward(self, grads):
-            return self.k * grads.abs().mean()
+    own, write = {"noisy": Noisy()}, store.write_checkpoint
+    alone = trained(seed=1, jobs=1)
+    assert trained(out=tmp_path / "crowd", seeds=2, jobs=4)[2:] == alone
 
-    def trained(penalty):
-        dv.run(dv.configure(**tiny, loss="none"), losses={"mine": penalty})
-        return int(re.search(r"and training (\d)", capsys.readouterr().err)[1])
+    def stop(path, **content):
+        write(path, **content)
+        raise KeyboardInterrupt
 
-    assert [trained(scaled(k)) for k in (1, 1, 2)] == [2, 0, 1]
-    monkeypatch.setitem(globals(), "POWER", 4)
-    assert trained(scaled(2)) == 1
-    assert [trained(Weighted(k)) for k in (1.0, 1.0, 2.0)] == [1, 0, 1]
-    assert trained(dv.Loss(Weighted(2.0), lam=5)) == 1
-    assert len(list(tiny["out"].glob("old-*/seed0-mine.pt"))) == 5
-
-
-def test_a_random_penalty_has_the_same_numbers_in_any_company(tiny, tmp_path):
-    own = {"noisy": lambda grads: (grads * torch.randn_like(grads)).sum()}
-    alone = dv.run(dv.configure(**tiny, seed=1, jobs=1), losses=own)
-    crowd = dv.run(dv.configure(**tiny | {"out": tmp_path}, seeds=2, jobs=4), losses=own)
-    assert numbers(crowd)[3:] == numbers(alone)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(store, "write_checkpoint", stop)
+        trained(seed=1)
+    assert trained(seed=1) == alone
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from torch.utils.data import TensorDataset
 
 import data
 import diversevit as dv
-from extras.experiment import attention, training
+from extras.experiment import plots, store, training
 from extras.experiment.tests.helpers import (
+    TINY,
     contents,
     flags,
 )
@@ -33,27 +35,25 @@ def pets(folder, command, tmp_path, monkeypatch):
     return command("--crop", dataset=folder, data="cache", image_size=8, epochs=8, lr=0.02)
 
 
-def test_the_export_is_the_best_on_validation_data_unless_it_is_named(pets):
-    rows = {(run["method"], way): row for run in pets["runs"] for way, row in run["rows"].items()}
+def test_the_export_is_the_best_by_cross_validation_unless_it_is_named(pets):
     images = torch.rand(3, 3, 8, 8)
-
-    def exported_is(method, way):
-        whole = dv.load_model(f"out/seed0-{method}.pt")
-        return torch.equal(dv.load_model("p.pt")(images), whole(images, rows[method, way]["keep"]))
-
+    for rule in ("all", "head", "subset", "factors"):
+        for run in pets["runs"]:
+            run["rows"][rule] |= {"held_out": 70 + (run["method"] == "div" and rule == "head")}
+            run["rows"]["factors"]["val"] = run["rows"]["blind"]["val"] = 100
+    store.write_results(Path("out"), pets)
     dv.main(flags(out="out", export="p.pt"))
-    best = max(row["val"] for row in rows.values())
-    assert any(exported_is(*name) for name, row in rows.items() if row["val"] == best)
-    dv.main(flags(out="out", export="p.pt", method="div", rule="Sel"))
-    assert exported_is("div", "head") and not exported_is("div", "all")
-    model = dv.load_model("p.pt")
+    model, whole = dv.load_model("p.pt"), dv.load_model("out/seed0-div.pt")
+    assert torch.equal(model(images), whole(images, pets["runs"][1]["rows"]["head"]["keep"]))
     assert (model.crop, model.config.image_size) == (True, (8, 8))
     assert model.classes == pets["data"]["classes"]
-    dv.main(flags(out="out", export="p.pt", method="erm", keep="1,3"))
-    assert dv.load_model("p.pt").keep == [1, 3]
+    dv.main(flags(out="out", export="q.pt", method="erm", keep="1,3"))
+    assert torch.equal(
+        dv.load_model("q.pt")(images), dv.load_model("out/seed0-erm.pt")(images, [1, 3])
+    )
 
 
-@pytest.mark.parametrize(("rule", "way"), [("sel", "head"), ("all", "all")])
+@pytest.mark.parametrize(("rule", "way"), [("sel", "head"), ("all", "all"), ("factors", "factors")])
 def test_predictions_on_the_test_folder_are_the_tables(pets, rule, way):
     dv.main(flags(out="out", export="p.pt", method="div", rule=rule))
     dv.main(flags(model="p.pt", predict="pets/test", csv="p.csv"))
@@ -66,12 +66,16 @@ def test_predictions_on_the_test_folder_are_the_tables(pets, rule, way):
 
 
 def test_nothing_else_is_overwritten_and_a_bad_image_loses_no_answer(pets):
+    dv.main(flags(out="out", export="out/p.pt", rule="sel"))
+    Path("out/p.csv").write_text("file,class,probability\ncorrected.jpg,dog,1")
     before = contents(Path("out"))
     for settings in (
         {"out": "out", "export": "out/seed0-erm.pt"},
+        {"out": "out", "export": "out/p.pt"},
+        {"model": "out/p.pt", "predict": "pets", "csv": "out/p.csv"},
         {"model": "out/seed0-erm.pt", "predict": "pets", "csv": "out/results.json"},
     ):
-        with pytest.raises(SystemExit, match="exists, and"):
+        with pytest.raises(SystemExit, match="exists, and is kept"):
             dv.main(flags(**settings))
     with pytest.raises(SystemExit, match="holds the results of training"):
         dv.main(flags(model="out/seed0-erm.pt", dataset="pets", data="cache", out="out"))
@@ -92,11 +96,11 @@ def test_an_exported_model_passes_through_torch_export(pets):
 
 def test_a_given_model_gets_the_rows_that_its_run_had(command, source, tmp_path, monkeypatch):
     rows = command()["runs"][1]["rows"]
-    monkeypatch.setattr(training, "train", None)
+    monkeypatch.setattr(training, "fit", None)
     model = tmp_path / "out/seed0-div.pt"
     dv.main(flags(model=model, dataset="mnist-cifar", data=source, out=tmp_path / "scored"))
     del rows["blind"], rows["band"]
-    assert data.read_results(tmp_path / "scored")["runs"][0]["rows"] == rows
+    assert store.read_results(tmp_path / "scored")["runs"][0]["rows"] == rows
 
 
 def test_weights_in_the_authors_layout_compute_what_that_layout_means(tmp_path):
@@ -142,24 +146,62 @@ def test_sound_weights_of_another_kind_are_not_called_damaged(tmp_path):
         dv.load_model(tmp_path / "linear.pt")
 
 
-def test_the_sheet_shows_every_group_and_marks_the_kept_heads(tiny):
-    config = dv.configure(**tiny, heads=12)
-    dataset = data.load_for(config)
-    model, record = dv.fit(config, dataset)
-    texts = [
-        x.get_text().replace("\n", " ")
-        for x in attention.draw_sheet(model, dataset, record, "").texts
-    ]
-    assert texts.count("MISLEADS: car, digit 1") == texts.count("truck, digit 1") == 2
-    (kept,) = record["rows"]["head"]["keep"]
-    (row,) = [i for i, text in enumerate(texts) if text.startswith(f"head {kept} ")]
-    assert texts[row + 1].startswith("kept by Sel") and sum("Sel" in x for x in texts) == 1
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1", "a Git LFS pointer"),
+        (b"\n<!DOCTYPE html><title>Sign in</title>", "a web page"),
+        (b"", "empty"),
+        (torch.nn.Linear(2, 2), "a whole pickled model"),
+        (torch.zeros(3), "another program's checkpoint"),
+    ],
+)
+def test_a_file_that_is_no_model_is_named_for_what_it_is(tmp_path, content, named):
+    path = tmp_path / "model.pt"
+    path.write_bytes(content) if isinstance(content, bytes) else torch.save(content, path)
+    with pytest.raises(data.InputError, match=f"model.pt is .*{named}"):
+        dv.load_model(path)
 
 
-def test_attention_lights_the_patch_that_it_is_on():
-    model, weights = small(image_size=(8, 10))[0], torch.zeros(2, 3)
-    weights[1, 2] = 1  # half of this patch lies past the image's edge
-    red = attention.overlay(model, np.zeros((8, 10, 3)), weights)[..., 0]
-    rows, columns = np.nonzero(red > red.max() * 0.8)
-    assert rows.min() / red.shape[0] == pytest.approx(0.5, abs=0.05)
-    assert columns.min() / red.shape[1] == pytest.approx(0.8, abs=0.05)
+def test_a_model_trained_on_grey_tensors_takes_grey_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng, parts = np.random.default_rng(0), []
+    for split in ("train", "val", "test"):
+        labels = np.arange(24) % 2
+        pixels = (rng.integers(0, 200, (24, 8, 12)) + 20 * labels[:, None, None]).astype(np.uint8)
+        parts.append(TensorDataset(torch.tensor(pixels)[:, None], torch.tensor(labels)))
+        for i, label in enumerate(labels):
+            Path("grey", split, str(label)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels[i]).save(f"grey/{split}/{label}/{i}.png")
+    trained = dv.run(dv.configure(out="out", **TINY), dataset=data.Dataset.of(*parts))["runs"][0]
+    dv.main(flags(model="out/seed0-erm.pt", dataset="grey", data="cache", out="scored"))
+    assert store.read_results("scored")["runs"][0]["heads"] == trained["heads"]
+    model = dv.load_model("out/seed0-erm.pt")
+    image = data.load_image("grey/test/1/1.png", model.config.image_size, model.crop)
+    torch.testing.assert_close(model(image[None]), model(parts[2][1][0][None] / 255))
+
+
+def test_tensors_of_five_channels_work_to_the_end(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    parts = [TensorDataset(torch.rand(12, 5, 8, 16), torch.arange(12) % 2) for _ in range(3)]
+    settings = {name: x for name, x in TINY.items() if name != "batch_size"}
+    config = dv.run(dv.configure(**settings), dataset=data.Dataset.of(*parts))["config"]
+    assert config["out"].startswith("runs/tensors-") and (
+        config["batch_size"],
+        config["augment"],
+    ) == (8, False)
+    assert {"report.png", "report.html"} < set(contents(Path(config["out"])))
+    dv.main(flags(out=config["out"], export="p.pt"))
+    assert dv.load_model("p.pt")(torch.rand(1, 5, 8, 16)).shape == (1, 2)
+    with pytest.raises(SystemExit, match="takes 5 channels"):
+        dv.main(flags(model="p.pt", predict="."))
+
+
+def test_attention_is_laid_out_as_the_patches_are_and_few_images_are_held_at_once():
+    model, sizes = small(image_size=(8, 10))[0].float(), []
+    model.trunk.register_forward_pre_hook(lambda _, images: sizes.append(len(images[0])))
+    split = data.Split(torch.rand(30, 3, 8, 10), torch.zeros(30))
+    maps = plots.attention_maps(model, split)
+    assert max(sizes) <= 4
+    model(split.inputs, seen=(seen := {}))
+    torch.testing.assert_close(maps[:, 2, 1, 0], seen["attention"][2][:, 0, 1 + 3])

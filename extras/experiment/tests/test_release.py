@@ -1,117 +1,121 @@
-"""What release 01a7432 stored opens whole."""
+"""What releases 01a7432 and 69a1312 stored opens whole, and is never reused unasked."""
 
 import json
-import pydoc
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import TensorDataset
 
+import data
 import diversevit as dv
-from extras.experiment import command
-from extras.experiment.settings import flag
+from extras.experiment import cli, store
+from extras.experiment.config import flag
 from extras.experiment.tests.helpers import flags
 
-STORED = Path(__file__).with_name("release-1")
-EXPECTED = json.loads((STORED / "expected.json").read_bytes())
+HERE = Path(__file__).parent
+EXPECTED = {
+    (release, name): expected
+    for release in ("release-1", "release-2")
+    for name, expected in json.loads((HERE / release / "expected.json").read_bytes()).items()
+}
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+    """Both releases' files, beside the inputs that they share."""
+    for name in ("release-1", "release-2"):
+        shutil.copytree(HERE / name, tmp_path / name)
+    for name in ("cache", "pictures", "weights"):
+        shutil.copytree(HERE / "release-1" / name, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_a_checkpoint_gives_the_same_logits(name):
-    model = dv.load_model(STORED / name / "seed0-div.pt")
-    height, width = model.config.image_size
-    images = torch.linspace(0, 1, 6 * height * width).view(2, 3, height, width)
-    torch.testing.assert_close(model(images, keep=[1]), torch.tensor(EXPECTED[name]["logits"]))
+def tensors():
+    pixels, i = (torch.arange(60 * 48) * 7919 % 251).byte().view(60, 1, 6, 8), torch.arange(60)
+    return data.Dataset.of(*(TensorDataset(pixels[x], x % 2, x // 2 % 2) for x in i.split(20)))
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_results_and_caches_are_reused(stored, name):
+def logits(path, keep=None):
+    model = dv.load_model(path)
+    shape = (2, model.config.channels, *model.config.image_size)
+    return model(torch.linspace(0, 1, torch.Size(shape).numel()).view(shape), keep)
+
+
+@pytest.mark.parametrize(("release", "name"), EXPECTED)
+def test_a_run_gives_the_same_logits_prints_and_exports(release, name):
+    expected, out = EXPECTED[release, name], Path(release, name)
+    torch.testing.assert_close(logits(out / "seed0-div.pt", [1]), torch.tensor(expected["logits"]))
+    (line,) = [x for x in dv.table(out).splitlines() if x.startswith("Div + Sel  ")]
+    assert f" {expected['rows']['head']['ood']:.1f} " in line
     if name == "backbone":
         pytest.importorskip("safetensors")
-    before = json.loads(Path(name, "results.json").read_bytes())["runs"]
+    dv.main(flags(out=out, export="p.pt", method="div", rule="sel"))
+    keep = store.read_results(out)["runs"][1]["rows"]["head"]["keep"]
+    assert torch.equal(logits("p.pt"), logits(out / "seed0-div.pt", keep))
+
+
+def test_an_export_gives_the_same_logits():
+    expected = torch.tensor(EXPECTED["release-2", "finished"]["exported"])
+    torch.testing.assert_close(logits("release-2/pruned.pt"), expected)
+
+
+@pytest.mark.parametrize(("release", "name"), EXPECTED)
+def test_results_and_caches_are_resumed(release, name):
+    if name == "backbone":
+        pytest.importorskip("safetensors")
+    out, expected = Path(release, name), EXPECTED[release, name]
     caches = {file: file.stat().st_mtime_ns for file in Path("cache").iterdir()}
-    runs = dv.run(dv.configure(out=name, **EXPECTED[name]["settings"]))["runs"]
-    assert [{key: run[key] for key in before[0]} for run in runs] == before
+    config = dv.configure(out=out, **expected["settings"])
+    results = dv.run(config, dataset=tensors() if name == "tensors" else None, resume=True)
+    div = results["runs"][1]
+    assert [epoch["l_erm"] for epoch in div["history"]] == expected["l_erm"]
+    for way in expected["rows"].keys() - {"few"}:
+        for figure, value in expected["rows"][way].items():
+            assert div["rows"][way].get(figure, div["rows"][way]["test"]) == pytest.approx(value)
+    assert "RESUMED" in dv.table(results) and (out / "report.html").exists()
     assert {file: file.stat().st_mtime_ns for file in Path("cache").iterdir()} == caches
 
 
-def test_a_half_finished_run_goes_on_to_the_same_numbers(stored):
-    (first,) = torch.load("stopped/seed0-div.partial.pt", weights_only=True)["history"]
-    expected = EXPECTED["collages"]
-    _, div = dv.run(dv.configure(out="stopped", **expected["settings"]))["runs"]
+@pytest.mark.parametrize("key", [("release-1", "collages"), ("release-2", "finished")])
+def test_a_half_finished_run_goes_on_to_the_same_numbers(key, no_pictures):
+    out, expected = Path(key[0], "stopped"), EXPECTED[key]
+    (first,) = torch.load(out / "seed0-div.partial.pt", weights_only=True)["history"]
+    dv.main(["--resume", "--out", str(out)])
+    div = store.read_results(out)["runs"][1]
     assert div["history"][0]["seconds"] == first["seconds"]
     assert [epoch["l_erm"] for epoch in div["history"]] == pytest.approx(expected["l_erm"], 1e-3)
-    assert div["rows"] == div["rows"] | expected["rows"]
-
-
-def test_its_runs_are_reused_with_a_word_and_can_be_chosen_from_again(stored, capsys):
-    settings = EXPECTED["folder"]["settings"]  # whose classes it had in another order
-    dv.run(dv.configure(out="folder", **settings))
-    said = capsys.readouterr().err
-    assert "2 stored runs have no digest" in said and "--epochs 16, so this command goes on" in said
-    row = EXPECTED["folder"]["rows"]["head"]
-    dv.main(["--out", "folder", "--keep", str(row["keep"][0])])
-    assert dv.data.read_results("folder")["runs"][1]["rows"]["chosen"] == row
-    more = dv.run(dv.configure(out="folder", seeds=2, **settings))
-    assert [len(run["history"]) for run in more["runs"]] == [16] * 4
-
-
-def test_its_default_folders_are_found(stored):
-    for name, settings in (("labels8", {"labels": 8}), ("lam3", {"lam": 3})):
-        shutil.copytree("collages", f"runs/shapes-quick-{name}")
-        assert dv.configure(**settings).out == f"runs/shapes-quick-{name}"
-
-
-def test_its_thirty_flags_and_its_names_are_there():
-    config = json.loads((STORED / "collages/results.json").read_bytes())["config"]
-    assert (
-        len(config) == 30
-        and config.keys() <= vars(command.parser().parse_args(words(config))).keys()
+    assert all(
+        div["rows"][way] == div["rows"][way] | row
+        for way, row in expected["rows"].items()
+        if way != "few"
     )
-    assert {"ViT", "ViTConfig", "configure", "data", "diversity_loss"} < set(dv.__all__)
-    assert {"head_gradients", "load_model", "main", "run"} < set(dv.__all__)
-    assert {"Dataset", "InputError", "Split", "draw_groups", "load", "load_image"} <= set(
-        dv.data.__all__
+
+
+def words(settings):
+    switches = [flag("no_" * (not x) + name) for name, x in settings.items() if isinstance(x, bool)]
+    return switches + flags(**{k: v for k, v in settings.items() if not isinstance(v, bool)})
+
+
+@pytest.mark.parametrize("name", ["finished", "stopped"])
+def test_no_old_run_is_reused_unasked(name, no_pictures, capsys):
+    out, settings = Path("release-2", name), EXPECTED["release-2", "finished"]["settings"]
+    before = {file.name: file.read_bytes() for file in out.iterdir()}
+    dv.main([*words(settings), "--out", str(out)])
+    assert "Reusing 0 stored runs" in capsys.readouterr().err
+    assert {file.name: file.read_bytes() for file in (out / "old-1").iterdir()} == before
+
+
+def test_the_released_flags_and_documented_names_are_there():
+    config = json.loads(Path("release-2/finished/results.json").read_bytes())["config"]
+    assert config.keys() <= vars(cli.main_parser().parse_args(words(config))).keys()
+    names = {}
+    exec("from diversevit import *\nfrom data import *", names)
+    documented = (
+        "ViT ViTConfig head_gradients diversity_loss prune table_1 configure run table main"
     )
-    for module in (dv, dv.data):
-        manual = pydoc.render_doc(module, renderer=pydoc.plaintext)
-        assert all(f"{name}(" in manual for name in module.__all__ if name != "data")
-
-
-def words(config):
-    switches = [flag(name) for name, value in config.items() if isinstance(value, bool)]
-    return switches + flags(**{k: v for k, v in config.items() if not isinstance(v, bool)})
-
-
-@pytest.mark.parametrize(
-    ("name", "shorter", "printed"),
-    [
-        (
-            "tutorial",
-            {'device="cpu")': 'device="cpu", epochs=1, batch_size=2000, dim=8, depth=1)'},
-            ["Same as by hand: True", "add up to the whole: True", "Gain from L_Div, with a set"],
-        ),
-        (
-            "solved",
-            {"epochs=8": "epochs=1", "train(dataset.train,": "train(dataset.train.sample(200),"},
-            ["add_shortcut: passed", "Div, OOD test accuracy"],
-        ),
-    ],
-)
-def test_its_notebooks_run(name, shorter, printed, monkeypatch, capsys):
-    pytest.importorskip("IPython")
-    monkeypatch.setenv("MPLBACKEND", "agg")
-    cells = json.loads((STORED / f"{name}.ipynb").read_bytes())["cells"]
-    code = "\n".join("".join(cell["source"]) for cell in cells).replace("%matplotlib inline", "")
-    for old, new in shorter.items():
-        assert old in code
-        code = code.replace(old, new)
-    exec(code, {})
-    said = capsys.readouterr().out
-    assert all(line in said for line in printed)
+    documented += (
+        " Loss load_model draw_method Dataset Split load load_image draw_groups InputError"
+    )
+    assert all(callable(names[name]) for name in documented.split())

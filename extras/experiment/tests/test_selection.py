@@ -1,7 +1,7 @@
-"""Each way to choose heads finds the right ones, and sees only what it says."""
+"""Each way to choose heads finds the right ones and sees only what it says; and the scores."""
 
+import re
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,116 +10,136 @@ import torch.nn.functional as F
 
 import data
 import diversevit as dv
-from extras.experiment import selection
-from extras.experiment.tests.helpers import TINY
+from extras.experiment import datasets, losses, models, selection, table, training
+from extras.experiment.fast import Outputs
+from extras.experiment.selection import Judge
+from extras.experiment.tests.helpers import TINY, edit, flags, without
 
 
-class Planted:
-    """In place of `HeadOutputs`: some heads read the label, noisily, and the rest the shortcut."""
+class Planted(Outputs):
+    """Some heads read the label, noisily, and the rest the shortcut."""
 
-    def __init__(self, H, good, correlation):
-        rng = np.random.default_rng(0)
-        labels = np.arange(400) % 2
+    def __init__(self, H, good, correlation, n=400, noise=1):
+        rng, labels = np.random.default_rng(0), np.arange(n) % 2
         cues = data.cues_for(labels, correlation, rng)
-        self.H, self.calls = H, 0
+        self.H, self.known, self.replays = H, {}, True
         self.split = data.Split(torch.empty(0), torch.tensor(labels), torch.tensor(cues))
         votes = [
-            2.0 * labels - 1 + rng.normal(0, 1, 400) if i in good else 6.0 * cues - 3
+            2.0 * labels - 1 + rng.normal(0, noise, n) if i in good else 6.0 * cues - 3
             for i in range(H)
         ]
-        self.votes = torch.tensor(np.array(votes))
+        self.votes = torch.tensor(np.array(votes)).float()
+        self.whole = self.replay(None)
 
-    def __call__(self, keep=None):
-        self.calls += 1
-        margin = self.votes[list(keep or range(self.H))].mean(dim=0)
+    def replay(self, keep, factors=None, among=slice(None)):
+        votes = self.votes if factors is None else self.votes * factors[:, None]
+        margin = votes[list(keep or range(self.H))].mean(dim=0)[among]
         return torch.stack([-margin, margin], dim=1)
 
 
-@pytest.mark.parametrize(("H", "good", "most_calls"), [(4, (1, 3), 15), (12, (2, 5, 11), 110)])
-def test_subset_finds_the_heads_that_read_the_label(H, good, most_calls):
-    outputs = Planted(H, good, 0.5)
-    assert dv.select_subset(outputs, outputs.split) == good
-    assert outputs.calls <= most_calls
-    assert dv.select_head(outputs, outputs.split) in [(i,) for i in good]
+@pytest.mark.parametrize("correlation", [0.5, 0.95])
+@pytest.mark.parametrize(("H", "good", "most_tried"), [(4, [1, 3], 15), (12, [2, 5, 11], 78)])
+def test_each_rule_finds_the_heads_that_read_the_label(H, good, most_tried, correlation):
+    outputs = Planted(H, good, correlation, n=2000)  # at 0.95, the others are right more often
+    judge = Judge(outputs.split)
+    assert selection.subset(outputs, judge)["keep"] == good and len(outputs.known) <= most_tried
+    assert selection.head(outputs, judge)["keep"][0] in good
+    row = selection.factors(outputs, judge)
+    assert Judge(outputs.split, "worst-group").score(selection.answers(outputs, row)) > 80
+
+
+def test_cross_validation_does_not_flatter_a_rule_that_fits_noise():
+    outputs = Planted(24, range(24), 0.5, n=40, noise=1e3)
+    outputs.votes /= 20
+    judge = Judge(outputs.split)
+    fitted = judge.score(selection.answers(outputs, selection.factors(outputs, judge)))
+    assert selection.held_out(selection.factors, outputs, "mean") < 70 < 85 < fitted
+
+
+def split(sizes):
+    groups = torch.arange(4).repeat_interleave(torch.tensor(sizes))
+    return data.Split(torch.rand(len(groups), 3, 8, 8), groups // 2, groups % 2)
+
+
+def test_each_accuracy_has_the_weighting_that_it_names():
+    test = split([57, 3, 1, 19])
+    dataset = data.Dataset("", ["a", "b"], ["x", "y"], split([70, 5, 5, 20]), test, test)
+    scores = selection.Scores(dv.ViT(dv.ViTConfig((8, 8), depth=1)), dataset)
+    shortcut, one_class = scores.of_answers(test.spurious, test.spurious), 0 * test.labels
+    expected = {"test": 95, "ood": 50, "val": 50, "id": 90, "worst_group": 0, "val_worst_group": 0}
+    assert shortcut == pytest.approx(expected)
+    assert scores.of_answers(one_class, one_class) == pytest.approx(
+        expected | dict.fromkeys(["test", "ood", "val", "id"], 75)
+    )
+    assert Judge(test, "balanced").score(one_class) == 50
 
 
 def test_selection_can_go_by_the_worst_group():
-    split = data.Split(torch.empty(0), torch.tensor([0] * 8 + [1] * 2), torch.zeros(10).long())
-    answers = {(0,): [0] * 10, (1,): [0] * 5 + [1] * 5}
-
-    def outputs(keep):
-        return F.one_hot(torch.tensor(answers[keep]), 2)
-
-    outputs.H = 2
-    assert dv.select_head(outputs, split) == (0,)
-    assert dv.select_head(outputs, split, "worst-group") == (1,)
+    val = split([8, 0, 2, 0])
+    alone = [F.one_hot(torch.tensor(x), 2) for x in ([0] * 10, [0] * 5 + [1] * 5)]
+    assert [dv.select_head(alone, Judge(val, by)) for by in ("mean", "worst-group")] == [0, 1]
 
 
 def test_few_finds_such_heads_with_k_labels():
     outputs = Planted(4, (1, 3), 0.5)
-    asked = dv.disputed(outputs, 16, seed=0)
+    asked = selection.disputed(outputs, 16, seed=0)
     assert len(asked) == len(asked.unique()) == 16
     assert (outputs.split.labels != outputs.split.spurious)[asked].sum() > 12
-    assert set(dv.select_few(outputs, asked, outputs.split.labels[asked])) <= {1, 3}
-    assert len(dv.disputed(outputs, 1000, seed=0)) == 400
+    assert set(selection.few(outputs, asked)["keep"]) <= {1, 3}
+    assert len(selection.disputed(outputs, 1000, seed=0)) == 400
 
 
 def test_band_keeps_the_heads_between_chance_and_the_shortcut():
     outputs = Planted(4, (1, 3), 0.99)
-    outputs.model = SimpleNamespace(config=dv.QUICK)
-    assert selection.select_band(outputs, outputs.split.labels) == (1, 3)
+    assert selection.band(outputs)["keep"] == [1, 3]
     outputs.votes[3] = 1  # it has learnt nothing
-    assert selection.select_band(outputs, outputs.split.labels) == (1,)
+    assert selection.band(outputs)["keep"] == [1]
     outputs.votes[1] = 1
-    assert selection.select_band(outputs, outputs.split.labels) == (0, 1, 2, 3)
+    assert selection.band(outputs)["keep"] == [0, 1, 2, 3]
 
 
 def test_blind_finds_the_same_heads_if_the_shortcut_is_learnt_first():
     outputs = Planted(4, (1, 3), 0.9)
-    assert dv.select_blind(outputs, outputs.split.labels, outputs.split.spurious) == (1, 3)
+    assert selection.blind(outputs, outputs.split.spurious)["keep"] == [1, 3]
 
 
 def flipped(split, spared=()):
-    """Every label and attribute wrong, but for the labels of `spared`."""
-    labels = 1 - split.labels
-    labels[list(spared)] = split.labels[list(spared)]
-    return replace(split, labels=labels, spurious=1 - split.spurious)
+    """Every label and attribute wrong, but for those of `spared`."""
+    wrong = torch.ones_like(split.labels)
+    wrong[list(spared)] = 0
+    return replace(split, labels=split.labels ^ wrong, spurious=split.spurious ^ wrong)
 
 
-@pytest.fixture(scope="module")
-def choose():
-    """From changes to a data set, to the heads that each way then keeps in a model that learns."""
-    shapes = data.shapes(0.9, 0)
+@pytest.fixture
+def choose(monkeypatch):
+    """From changes to a data set, to the rows of a model that learns."""
+    shapes, measured = data.shapes(0.9, 0), training.measured
     for split in (shapes.train, shapes.val, shapes.test):
         split.inputs[:, 0, 24:] = (split.labels * 255).byte()[:, None, None]  # an easy real cue
-    shapes = replace(shapes, train=shapes.train.sample(400), test=shapes.test.sample(100))
-    config = dv.configure(**TINY | {"lam": 0, "lr": 1e-2, "bfloat16": False})
+    train, test = datasets.sample(shapes.train, 400), datasets.sample(shapes.test, 100)
+    shapes = replace(shapes, train=train, test=test, id_test=None)
+    config = dv.configure(**TINY | {"lam": 0, "lr": 1e-2, "bfloat16": False, "best_epoch": True})
 
-    def silence_head_0(model, epoch):  # so that one choice is far worse than the others
+    def silence_head_0(model, *rest):  # so that one choice is far worse than the others
         model.last.v.weight.data[: config.head_dim] = 0
-        return {}
+        return measured(model, *rest)
 
     def choose(**changes):
-        dataset = replace(shapes, id_test=None)
-        dataset = replace(dataset, **{k: f(getattr(dataset, k)) for k, f in changes.items()})
-        return dv.fit(config, dataset, watch=[silence_head_0])[1]["rows"]
+        dataset = replace(shapes, **{k: f(getattr(shapes, k)) for k, f in changes.items()})
+        return training.fit(losses.Method("erm", config), dataset)[1]["rows"]
 
+    monkeypatch.setattr(training, "measured", silence_head_0)
     return choose
 
 
 def kept(rows):
-    return {way: row["keep"] for way, row in rows.items()}
+    chosen = ("keep", "factors", "epoch", "held_out")
+    return {way: [row.get(x) for x in chosen] for way, row in rows.items()}
 
 
 def test_test_labels_choose_nothing(choose):
-    def shuffled(split):
-        return replace(split, labels=split.labels[torch.randperm(len(split))])
-
-    clean = choose()
-    for change in (shuffled, flipped):
-        rows = choose(test=change)
-        assert kept(rows) == kept(clean)
-        assert rows["head"]["ood"] != clean["head"]["ood"]
+    clean, rows = choose(), choose(test=flipped)
+    assert kept(rows) == kept(clean) and rows["head"]["ood"] != clean["head"]["ood"]
 
 
 def test_few_reads_k_validation_labels_and_blind_none(choose, monkeypatch):
@@ -144,16 +164,81 @@ def test_blind_reads_no_training_attribute(choose):
     assert kept(hidden) == kept(choose())
 
 
-def test_the_best_epoch_is_the_first_that_leads_on_validation_data(tiny):
-    config = dv.configure(**tiny | {"epochs": 6, "lr": 0.03, "best_epoch": True})
-    dataset, stages = data.load_for(config), []
+@pytest.mark.parametrize(("by", "figure"), [("mean", "val"), ("worst-group", "val_worst_group")])
+def test_the_best_epoch_is_the_first_that_leads_on_validation_data(tiny, monkeypatch, by, figure):
+    stages, measured = [], training.measured
 
-    def watch(model, epoch):
-        head = dv.select_head(dv.HeadOutputs(model, dataset.val), dataset.val)
-        stages.append(dv.evaluate(model, dataset, {"all": range(4), "head": head})["rows"])
-        return {}
+    def spy(model, dataset, *rest):
+        scores, judge = selection.Scores(model, dataset), Judge(dataset.val, by)
+        stages.append(
+            {x: scores.row(selection.CANDIDATES[x](scores.val, judge)) for x in ("all", "head")}
+        )
+        return measured(model, dataset, *rest)
 
-    rows = dv.fit(config, dataset, watch=[watch])[1]["rows"]
+    monkeypatch.setattr(training, "measured", spy)
+    settings = {"epochs": 6, "lr": 0.03, "best_epoch": True, "loss": "none", "select_by": by}
+    rows = dv.run(dv.configure(**tiny | settings))["runs"][0]["rows"]
     for way in ("all", "head"):
-        best = max(range(6), key=lambda i: stages[i][way]["val"])
+        best = max(range(6), key=lambda i: stages[i][way][figure])
         assert rows[f"{way}_best_epoch"] == stages[best][way] | {"epoch": best + 1}
+
+
+def test_where_the_shortcut_holds_in_every_split_the_export_reads_the_real_cue(tiny, monkeypatch):
+    class Rigged(dv.ViT):
+        """Head 0 reads the background, and head 1 the object, which misleads in one of eight."""
+
+        def forward(self, images, keep=None, seen=None):
+            votes = images[:, :2, 0, 0] - 0.5
+            margin = (votes * torch.tensor([3.0, 1]))[:, list(keep or [0, 1])].sum(dim=1)
+            return 0 * super().forward(images, keep, seen) + torch.stack([-margin, margin], dim=1)
+
+    def drawn(seed):
+        labels = np.arange(640) % 2
+        cues = data.cues_for(labels, 0.95, np.random.default_rng(seed))
+        images = torch.rand(640, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
+        images[:, 0, 0, 0], images[:, 1, 0, 0] = torch.tensor(cues), torch.tensor(labels)
+        images[:80, 1, 0, 0] = 1 - images[:80, 1, 0, 0]
+        return torch.utils.data.TensorDataset(images, torch.tensor(labels), torch.tensor(cues))
+
+    monkeypatch.setattr(models, "ViT", Rigged)
+    config = dv.configure(**TINY | {"heads": 2, "batch_size": 320}, loss="none", out=tiny["out"])
+    results = dv.run(config, dataset=data.Dataset.of(*map(drawn, range(3))))
+    rows = results["runs"][0]["rows"]
+    assert (rows["all"]["test"], rows["all"]["ood"], rows["head"]["keep"]) == (95, 50, [1])
+    assert rows["head"]["ood"] > 80 and table.recommended(results, 0)[1] != "all"
+
+
+def test_what_a_missing_group_hides_is_left_out_and_the_group_named(folder, command, capsys):
+    edit(folder, without("dog,test,in|café,val"))
+    results = command(dataset=folder, data=folder.parent, image_size=8)
+    printed = capsys.readouterr().out
+    assert not {"ood", "id"} & results["runs"][0]["rows"]["all"].keys()
+    assert "test has no image of 'dog' with 'in', so OOD is left out" in printed
+    assert "val has no image of 'café'" in printed and "nan" not in printed.split()
+    assert printed.splitlines()[3].split()[:4] == ["test", "accuracy", "worst", "group"]
+
+
+def test_without_the_attribute_nothing_is_called_ood(folder, command, tmp_path, capsys):
+    (folder / "metadata.csv").unlink()
+    run = command(dataset=folder, data=folder.parent, image_size=8)["runs"][0]
+    assert not {"id", "worst_group"} & run["rows"]["all"].keys()
+    assert "spurious" not in run["heads"][0]
+    printed = capsys.readouterr().out
+    assert "test accuracy" in printed and not re.search(r"\bID\b|OOD|worst group", printed)
+    with pytest.raises(SystemExit, match="needs the spurious attribute"):
+        dv.main(flags(out=tmp_path / "out", keep=0, select_by="worst-group"))
+
+
+def test_keep_takes_one_number_or_several():
+    assert [dv.configure(keep=x).chosen for x in (2, [2, 0], torch.tensor([1]))] == [
+        (2,),
+        (0, 2),
+        (1,),
+    ]
+    with pytest.raises(data.InputError, match="each once"):
+        _ = dv.configure(keep=[0, 1, 1]).chosen
+
+
+def test_the_effective_rank_counts_the_directions_that_vary():
+    x = F.pad(torch.cat([torch.eye(3), -torch.eye(3)]), (0, 5))[:, None].repeat(1, 4, 1) + 7
+    assert training.effective_rank(x) == pytest.approx(3)

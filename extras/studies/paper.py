@@ -1,0 +1,44 @@
+"""At full size, is the paper's gain the loss's, or a warm-up's? Fixed before the first run.
+
+Methods   ERM and Div, each with and without a warm-up of five epochs, all at rate 1e-3, in float32
+Model     `--preset paper` on MNIST-CIFAR, for the first 50 epochs, in which its rate is constant
+Seeds     0 to 4; 0 to 9 with a GPU
+Figure    OOD test accuracy with Sel, at the epoch and head that are best on validation images
+Decides   Div less ERM with the warm-up, paired by seed. If its 95% interval lies above 0, the loss
+          does more than a warm-up. If it lies below the paper's +5.7, a warm-up gives at least part
+          of the gain. If neither, the seeds are too few. The other pairs only describe.
+"""
+
+from matplotlib.figure import Figure
+
+from ..experiment.config import Settings
+from .records import Record, Study, recipe
+
+COLD: Settings = dict(dataset="mnist-cifar", preset="paper", epochs=50, schedule="constant")
+COLD |= dict(bfloat16=False)
+WARM = COLD | dict(warmup=5)
+SEL = "head_best_epoch"
+CELLS = {"ERM": (COLD, "erm"), "Div": (COLD, "div")}
+CELLS |= {"ERM + warm-up": (WARM, "erm"), "Div + warm-up": (WARM, "div")}
+
+
+def draw(records: list[Record]) -> Figure:
+    """The four cells, a line for each seed: does the rank of x fall before ERM stalls?"""
+    figure = Figure(figsize=(11, 5), layout="constrained")
+    columns = figure.subplots(2, 4, sharex=True, sharey="row").T
+    for (name, cell), (above, below) in zip(CELLS.items(), columns, strict=True):
+        for record in records:
+            if (recipe(record["settings"]), record["method"]) == cell:
+                for axis, curve in ((above, "l_erm"), (below, "rank")):
+                    axis.plot(range(1, len(record["figures"][curve]) + 1), record["figures"][curve])
+        above.set(title=name, ylabel="training loss")
+        below.set(xlabel="epoch", ylabel="effective rank of x")
+    return figure
+
+
+PAIRS = (
+    ("Div - ERM with the warm-up, which decides", (COLD, "div", SEL), (WARM, "erm", SEL)),
+    ("ERM with the warm-up - ERM", (WARM, "erm", SEL), (COLD, "erm", SEL)),
+)
+# ERM, Div and the control come first.
+STUDY = Study([COLD, WARM | {"loss": "none"}, WARM], range(5), 27, PAIRS, draw=draw)
