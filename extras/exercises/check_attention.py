@@ -1,9 +1,8 @@
 """The checks of tasks 1 to 3: patches, one head, pruning."""
 
 import torch
-from torch import Tensor
 
-from extras.exercises.feedback import Answer, Mistake, compare, require_graph, shaped
+from .feedback import Answer, Mistake, compare, require_graph, shaped
 
 
 def check_patches(patches: Answer) -> None:
@@ -58,12 +57,6 @@ def check_attention_head(attention_head: Answer) -> None:
         require_graph(given)
 
 
-def masked(heads: Tensor, keep: list[int]) -> Tensor:
-    mask = torch.zeros(heads.shape[1], 1)
-    mask[keep] = 1
-    return heads * mask
-
-
 def check_prune(prune: Answer) -> None:
     for B, H, d, kept in ((4, 5, 7, 2), (2, 4, 6, 1), (5, 3, 8, 3)):
         heads, keep = torch.randn(B, H, d), torch.randperm(H)[:kept].tolist()
@@ -73,7 +66,7 @@ def check_prune(prune: Answer) -> None:
         if not handed.equal(heads):
             raise Mistake("You changed `heads` in place, and the caller still needs it.")
 
-        zeroed = masked(heads, keep)
+        zeroed = heads * torch.tensor([[i in keep] for i in range(H)])
         mistakes = {
             "The rescale is forgotten: multiply the kept heads by H / kept.": zeroed,
             "The rescale is upside down: it is H / kept.": zeroed * kept / H,

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import data
-from extras.exercises.feedback import Answer, Mistake, shaped
+from diversevit import data
+
+from .feedback import Answer, Mistake, shaped
 
 # Task 7 -------------------------------------------------------------------------------------------
 
@@ -63,7 +64,7 @@ def check_select_head(select_head: Answer) -> None:
     for turn in range(Rigged.H):  # each head plays each role once
         head_of = dict(zip(ROLES, heads.roll(turn).tolist(), strict=True))
         splits = {name: rigged_split(name, n, head_of) for name, n in sizes.items()}
-        dataset = data.Dataset("rigged", "", ["0", "1"], ["0", "1"], [0, 1], **splits)
+        dataset = data.Dataset("rigged", ["0", "1"], ["0", "1"], **splits)
         chosen = head_number(select_head(Rigged(), dataset))
         roles |= {role for role, head in head_of.items() if head == chosen}
     if len(roles) > 1:
@@ -100,11 +101,9 @@ def measurements(change: Tensor) -> Tensor:
     return torch.cat([part.flatten(1) for part in (change, *totals)], dim=1)
 
 
-def marked_with(
-    add_shortcut: Answer, images: Tensor, labels: Tensor, share: float
-) -> tuple[Tensor, Tensor]:
+def marked_with(answer: Answer, images: Tensor, labels: Tensor, share: float) -> Sequence[Tensor]:
     """The student's images and cues, if they are well formed and agree as often as asked."""
-    result = add_shortcut(images.clone(), labels.clone(), share)
+    result = answer(images.clone(), labels.clone(), share)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise Mistake("Return two things: the marked images, and the cues.")
     axes = {"images": IMAGES, "colours": 3, "rows": 2 * SIDE, "columns": SIDE}

@@ -1,5 +1,6 @@
 """The list of tasks, and the verdict on an answer to one of them."""
 
+import secrets
 import traceback
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ import torch
 # autograd.grad imports this on first use, which would hold up a check for seconds.
 import torch.fx.experimental.symbolic_shapes
 
-from extras.exercises import check_attention, check_diversity, check_on_data, check_shortcuts
-from extras.exercises.feedback import Answer, Mistake
+from . import check_attention, check_diversity, check_shortcuts
+from .feedback import Answer, Mistake
+from .pretend_gpu import PretendGPU
 
 # The function that each task asks for, and its check.
 TASKS = {
@@ -22,8 +24,9 @@ TASKS = {
     "training_step": check_diversity.check_training_step,
     "select_head": check_shortcuts.check_select_head,
     "add_shortcut": check_shortcuts.check_add_shortcut,
-    "on_data_loss": check_on_data.check_on_data_loss,
+    "on_data_loss": check_diversity.check_on_data_loss,
 }
+ON_CPU = ("select_head", "add_shortcut")  # they take whole splits, which stay there
 
 
 class Verdict(NamedTuple):
@@ -42,10 +45,7 @@ def judge(task: str, answer: Answer | None, seed: int | None = None) -> Verdict:
     try:
         # Forked, so that a check does not change the random numbers of the cells after it.
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            if seed is None:
-                torch.default_generator.seed()
-            else:
-                torch.default_generator.manual_seed(seed)
+            torch.default_generator.manual_seed(secrets.randbits(32) if seed is None else seed)
             check_task(answer)
     except NotImplementedError:
         return Verdict("not attempted")
@@ -66,16 +66,18 @@ def explain(error: Exception, task: str) -> str:
 
 def check(task: str, answer: Answer) -> None:
     """Print the verdict. It never raises, so that "Run All" reaches every task."""
-    verdict = judge(task, answer)
+    gpu = PretendGPU(answer)
+    verdict = judge(task, answer if task in ON_CPU else gpu)
     sign = {"passed": "✓", "not attempted": "–"}.get(verdict.status, "✗")
     print(f"{sign} {task}: {verdict}")
+    if verdict.status == "passed" and gpu.crashes:  # advice, on which no mark depends
+        print(f"! It would crash on a GPU: {gpu.crashes[0]} a tensor that is made on the CPU.")
+        print("  Make it where the input is, as in torch.eye(H, device=grads.device).")
 
 
 def ready(names: Mapping[str, Any], tasks: int = 8) -> bool:
     """Whether the functions in `names` pass the first so many tasks. If not, says which fail."""
-    unsolved = [
-        task for task in list(TASKS)[:tasks] if judge(task, names.get(task)).status != "passed"
-    ]
+    unsolved = [x for x in list(TASKS)[:tasks] if judge(x, names.get(x)).status != "passed"]
     if unsolved:
         print(f"This cell waits for: {', '.join(unsolved)}.")
     return not unsolved

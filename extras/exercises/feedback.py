@@ -62,12 +62,15 @@ def compare(given: Tensor, expected: Tensor, mistakes: dict[str, Tensor], hint: 
     raise Mistake(f"The values are wrong. {hint}")
 
 
-def name_slips(given: Tensor, slips: dict[str, str], values: Callable[..., Tensor]) -> None:
-    """Raise the messages of up to three slips, if `values(*those)` is what was given."""
+def compare_loss(given: Tensor, values: Answer, slips: dict[str, str], hint: str) -> None:
+    """`values(*some)` is the loss with some of the `slips`. Up to three are named at once."""
+    if close(given, expected := values()):
+        return require_graph(given)
     for count in (1, 2, 3):  # the simplest explanation first
         for some in itertools.combinations(slips, count):
             if close(given, values(*some)):
                 raise Mistake(" ".join(slips[slip] for slip in some))
+    raise Mistake(f"The value is wrong: {given[0].item():.4f} for {expected[0].item():.4f}. {hint}")
 
 
 def require_graph(given: Tensor) -> None:
@@ -82,3 +85,8 @@ def derivative(result: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     """The gradient of a single number with respect to all `inputs`, as one vector."""
     grads = torch.autograd.grad(result, inputs, retain_graph=True, materialize_grads=True)
     return torch.cat([grad.flatten() for grad in grads])
+
+
+def same_gradient(given: Tensor, expected: Tensor, inputs: Sequence[Tensor]) -> None:
+    if not close(derivative(given.sum(), inputs), derivative(expected.sum(), inputs), 1e-3):
+        raise Mistake("The value is right, but its gradient is not. Is a part of it detached?")

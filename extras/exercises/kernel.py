@@ -16,12 +16,8 @@ from jupyter_client.manager import KernelManager
 ROOT = Path(__file__).resolve().parents[__name__.count(".")]  # from which this module imports
 START_SECONDS = 300
 INTERRUPT_SECONDS = 3
-# Before any student's code, so that the checks are ours and imports cost no cell its time. The
-# first notebooks import the checks by their name in a clone, which the last line lends them.
-PRELUDE = """
-import sys, matplotlib.pyplot, extras.exercises.checks as _checks
-sys.modules[_checks.__name__.removeprefix("diversevit.")] = _checks
-"""
+# Before any student's code, so that the checks are ours and imports cost no cell its time.
+PRELUDE = f"import matplotlib.pyplot, {__package__}.checks as _checks"
 
 
 def environment() -> dict[str, str]:

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import nbformat
 
-from extras.exercises.checks import TASKS, Verdict
-from extras.exercises.kernel import Kernel
-from extras.experiment import listing, terminal
+from ..experiment import listing, terminal
+from .checks import TASKS, Verdict
+from .kernel import Kernel
 
 WARNING = (
     "This runs the students' code with your rights, in no sandbox. For work that you do not "
@@ -24,12 +24,10 @@ WARNING = (
 COLUMNS = ["file", "total", *TASKS, "notes"]
 # The verdict comes from the functions that the notebook defines, never from what it prints.
 # The seed is fixed, so that everyone gets the same inputs.
-JUDGE = """
-from extras.exercises.checks import judge as _judge
-_verdict = tuple(_judge({task!r}, globals().get({task!r}), seed=0))
-"""
+JUDGE = f"from {__package__}.checks import judge as _judge\n"
+JUDGE += "_verdict = tuple(_judge({task!r}, globals().get({task!r}), seed=0))"
 CHECK = re.compile(r'check\("\w+", \w+\)')  # a cell that JUDGE repeats
-OPTIONAL = "on_data_loss"  # the first notebooks that were handed out lack this task
+OPTIONAL = "on_data_loss"  # left blank in a notebook that was handed out without it
 
 
 def read_cells(path: Path) -> dict[int, str]:
@@ -52,28 +50,19 @@ def mark_notebook(path: Path, timeout: float, memory: float = 4) -> dict[str, in
         return {"total": 0, "notes": f"not a readable notebook ({type(error).__name__})"}
     notes, points = [], {}
     absent = {} if any(OPTIONAL in code for code in cells.values()) else {OPTIONAL: ""}
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-        closing(Kernel(scratch, timeout, memory)) as kernel,
-    ):
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    with scratch, closing(Kernel(scratch.name, timeout, memory)) as kernel:
         for number, code in cells.items():
             if not CHECK.fullmatch(code.strip()) and (problem := kernel.run(code).problem):
                 notes.append(f"cell {number} {problem}")
         for task in (task for task in TASKS if task not in absent):
             outcome = kernel.run(JUDGE.format(task=task), "_verdict", remember=False)
-            verdict = (
-                Verdict("error", outcome.problem) if outcome.problem else Verdict(*outcome.value)
-            )
+            verdict = Verdict(*outcome.value or ("error", outcome.problem))
             points[task] = int(verdict.status == "passed")
             if not points[task]:
                 notes.append(f"{task}: {verdict}")
     one_line = " | ".join(" ".join(note.split())[:300] for note in notes)
     return {"total": sum(points.values()), **points, **absent, "notes": one_line}
-
-
-def as_text(name: str) -> str:
-    """macOS stores accents apart from their letters."""
-    return terminal.as_text(unicodedata.normalize("NFC", name))
 
 
 def mark_folder(folder: Path, out: Path, timeout: float, memory: float = 4) -> None:
@@ -91,7 +80,8 @@ def mark_folder(folder: Path, out: Path, timeout: float, memory: float = 4) -> N
         writer = csv.DictWriter(file, COLUMNS, restval=0, quoting=csv.QUOTE_NONNUMERIC)
         writer.writeheader()
         for path in files:
-            name = as_text(path.relative_to(folder).as_posix())
+            name = path.relative_to(folder).as_posix()  # macOS stores its accents apart
+            name = terminal.as_text(unicodedata.normalize("NFC", name))
             if path not in notebooks:
                 print(f"{name}: skipped, not an .ipynb file")
                 continue
@@ -104,17 +94,13 @@ def mark_folder(folder: Path, out: Path, timeout: float, memory: float = 4) -> N
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m extras.exercises.mark", description=f"{__doc__} {WARNING}"
-    )
-    parser.add_argument("folder", type=Path, help="the notebooks, which may be in subfolders")
-    parser.add_argument("--out", type=Path, help="a new CSV file (default: FOLDER/marks.csv)")
-    parser.add_argument(
-        "--timeout", type=float, default=30, help="seconds for each cell or check (default: 30)"
-    )
-    parser.add_argument(
-        "--memory", type=float, default=4, help="gigabytes for each notebook (default: 4)"
-    )
+    parser = argparse.ArgumentParser(f"python -m {__package__}.mark", description=__doc__)
+    parser.epilog = WARNING
+    add = parser.add_argument
+    add("folder", type=Path, help="the notebooks, which may be in subfolders")
+    add("--out", type=Path, help="a new CSV file (default: FOLDER/marks.csv)")
+    add("--timeout", type=float, default=30, help="seconds for each cell or check (default: 30)")
+    add("--memory", type=float, default=4, help="gigabytes for each notebook (default: 4)")
     args = parser.parse_args(argv)
     if not (args.timeout > 0 and args.memory > 0):
         parser.error("--timeout and --memory must be more than 0")

@@ -1,18 +1,25 @@
 """Each check passes right answers in any style, and names each common mistake."""
 
 import ast
+import json
+import linecache
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from matplotlib.figure import Figure
 
 import data
+import diversevit
 from extras.exercises.checks import TASKS, check, judge, ready
 from extras.experiment import losses
 
-SOURCE = Path(__file__).with_name("solutions.py").read_text(encoding="utf-8")
+CELLS = json.loads(Path(__file__).with_name("solutions.ipynb").read_bytes())["cells"]
+SOURCE = "\n".join("".join(cell["source"]) for cell in CELLS if cell["cell_type"] == "code")
 SOLUTIONS = {
     node.name: ast.get_source_segment(SOURCE, node)
     for node in ast.parse(SOURCE).body
@@ -25,7 +32,10 @@ def solution(task, old="", new=""):
     """A task's solution, alone in its namespace, with one piece of its text replaced."""
     assert old in SOLUTIONS[task]
     names = {"torch": torch, "F": F, "Tensor": torch.Tensor, "data": data, "TinyViT": object}
-    exec(SOLUTIONS[task].replace(old, new), names)
+    code = SOLUTIONS[task].replace(old, new)
+    file = f"cell-{len(linecache.cache)}"  # as IPython does, so that messages can quote a line
+    linecache.cache[file] = len(code), None, code.splitlines(keepends=True), file
+    exec(compile(code, file, "exec"), names)
     return names[task]
 
 
@@ -100,7 +110,7 @@ def dot_anywhere(images):
 
 
 def on_data_by_the_tool(grads, x, labels):
-    return losses.on_data_loss(grads, losses.Batch(None, None, x, None, None, labels))
+    return losses.on_data_loss(grads, SimpleNamespace(x=x, labels=labels))
 
 
 CLEAR_FIRST = "optimizer.zero_grad()\n    loss.backward()\n    optimizer.step()"
@@ -174,6 +184,11 @@ MISTAKES = {
         ("logits.max", "logits.softmax(dim=1).max", "a probability"),
         ("head, x, grad_outputs=at_head", "top, x", "the whole gradient"),
         ("head, x, grad_outputs=at_head", "head.sum(), x", "∂p*/∂h_i is missing"),
+        ("shares, dim=1", "shares", "heads on axis 0. (B, H, N, D) needs dim=1"),
+        ("shares, dim=1", "shares, dim=2", "heads on axis 2"),
+        ("shares, dim=1", "shares, dim=-1", "heads on axis 3"),
+        ("shares, dim=1)", "shares).view(len(x), -1, *x.shape[1:])", "axis 0, and a reshape"),
+        ("shares, dim=1)", "shares, -1).view(len(x), -1, *x.shape[1:])", "axis 3, and a reshape"),
     ],
     "diversity_loss": [
         (" * other_heads", "", "diagonal is included"),
@@ -188,6 +203,7 @@ MISTAKES = {
         (".mean()", ".mean() / other_heads.sum()", "pairs of heads"),
         ("* other_heads", "* other_heads.triu()", "each pair once"),
         (".square() * other_heads", "", "always 1. The square is missing"),
+        ("grads, dim=3", "grads.flatten(2)[:, :, None], dim=3", "flatten the tokens"),
         (".square()", ".abs()", "The value is wrong"),
         (".mean()", ".mean(dim=1)", "Expected a single number. Got 2 images"),
         (".mean()", ".mean().detach()", "cut off from autograd"),
@@ -219,7 +235,7 @@ MISTAKES = {
         ("labels[:, None] == labels", "labels[:, None] >= 0 * labels", "mean of all images"),
         ("F.normalize(r, dim=2)", "F.normalize(r)", "wrong axis, the heads"),
         (".square()", "", "square is missing"),
-        (" * (1 - torch.eye(H).to(r))", "", "diagonal is included"),
+        (" * (1 - torch.eye(H, device=r.device))", "", "diagonal is included"),
         (" / (H * (H - 1))", "", "You sum over the pairs"),
         ("(H * (H - 1))", "H**2", "H × H matrix"),
         ("units.mT", "units.mT.detach()", "its gradient is not"),
@@ -249,12 +265,111 @@ def test_each_mistake_gets_its_own_message(task, old, new, message):
         assert message in verdict.message
 
 
+@pytest.mark.parametrize("divided", [False, True])
+def test_flattened_tokens_are_the_only_slip_named_whether_or_not_n_divides(divided):
+    def diversity_loss(grads):
+        return loss_by_pairs(grads.flatten(2)) / (grads.shape[2] if divided else 1)
+
+    assert judge("diversity_loss", diversity_loss, 0).message == (
+        "You flatten the tokens before the cosine. Eq. 5 takes one at each token, over D channels."
+    )
+
+
 def test_a_wrong_shape_is_told_in_words():
-    verdict = judge("head_gradients", solution("head_gradients", "shares, dim=1", "shares"))
+    verdict = judge(
+        "head_gradients", solution("head_gradients", "shares, dim=1)", "shares, 1).sum(2)")
+    )
     assert verdict.message == (
         "Wrong shape. Expected 9 images × 3 heads × 5 tokens × 6 channels, shape (9, 3, 5, 6). "
-        "Got 3 heads × 9 images × 5 tokens × 6 channels, shape (3, 9, 5, 6)."
+        "Got 9 images × 3 heads × 6 channels, shape (9, 3, 6)."
     )
+
+
+EYE, ZEROS = "torch.eye(grads.shape[1], device=grads.device)", "heads.new_zeros(H, 1)"
+SAME_CLASS = "(labels[:, None] == labels).float()"
+# A piece of a solution, what a student writes instead, and the start of the line that would crash.
+CRASHES_ON_A_GPU = [
+    ("patches", "return grid", "return torch.zeros(1) + grid", "`return torch.zeros(1)"),
+    ("patches", "images.reshape", "torch.empty(images.shape).copy_(images).reshape", "it returns"),
+    ("attention_head", "q.shape[-1] ** 0.5", "torch.Tensor([q.shape[-1]]).sqrt()", "`scores ="),
+    ("prune", ZEROS, "torch.zeros(H, 1)", "`return heads * scale"),
+    ("prune", ZEROS, "torch.from_numpy(torch.zeros(H, 1).numpy())", "`return heads * scale"),
+    ("prune", ZEROS, "torch.zeros(H, 1); scale.to(heads.device)", "`return heads * scale"),
+    ("head_gradients", ".values.sum()", ".values @ torch.ones(len(x))", "`top ="),
+    ("diversity_loss", EYE, "torch.eye(grads.shape[1])", "`return (cosines"),
+    ("training_step", "(logits, labels)", "(logits, labels, torch.ones(2))", "`loss ="),
+    ("training_step", "loss = F", "loss = torch.tensor(0.0); loss += F", "`loss ="),
+    ("on_data_loss", ", device=r.device", "", "`squares ="),
+    ("on_data_loss", SAME_CLASS, "torch.eye(3)[labels][:, labels].to(x)", "`same_class ="),
+]
+RUNS_ON_A_GPU = [
+    *((task, "", "") for task in TASKS),
+    ("attention_head", "q.shape[-1] ** 0.5", "torch.tensor(q.shape[-1]).sqrt()"),
+    ("prune", "scale[keep]", "scale[torch.tensor(keep)]"),
+    ("prune", ZEROS, "torch.zeros(H, 1).type_as(heads)"),
+    ("prune", ZEROS, "torch.zeros_like(heads[0, :, :1])"),
+    ("prune", ZEROS, "torch.as_tensor(torch.zeros(H, 1), device=heads.device)"),
+    ("diversity_loss", EYE, "torch.eye(grads.shape[1]).to(grads.device)"),
+    ("diversity_loss", EYE, "torch.eye(grads.shape[1]).to(grads)"),
+    ("training_step", "loss = F", "loss = torch.tensor(0.0) + F"),
+    ("on_data_loss", SAME_CLASS, "torch.eye(3)[labels.cpu()][:, labels.cpu()].to(x)"),
+    ("on_data_loss", SAME_CLASS, "(m := (labels[:, None] == labels.unique()).float()) @ m.T"),
+]
+
+
+@pytest.mark.parametrize(("task", "old", "new", "line"), CRASHES_ON_A_GPU)
+def test_a_tensor_on_the_cpu_is_named_and_costs_no_mark(task, old, new, line, capsys):
+    check(task, answer := solution(task, old, new))
+    assert capsys.readouterr().out.startswith(
+        f"✓ {task}: passed.\n! It would crash on a GPU: {line}"
+    )
+    assert judge(task, answer, seed=0) == ("passed", "")
+
+
+@pytest.mark.parametrize(("task", "old", "new"), RUNS_ON_A_GPU)
+def test_what_a_gpu_allows_gets_no_warning(task, old, new, capsys):
+    check(task, solution(task, old, new))
+    assert capsys.readouterr().out == f"✓ {task}: passed.\n"
+
+
+@pytest.mark.parametrize(
+    ("answer", "warned"),
+    [(prune_by_loop, True), (gradients_image_by_image, True), (loss_by_pairs, True)]
+    + [(patches_by_loop, False), (head_by_einsum, False), (loss_by_einsum, False)],
+)
+def test_a_loop_that_fills_a_tensor_on_the_cpu_is_warned(answer, warned, capsys):
+    check(next(task for task, right in RIGHT if right is answer), answer)
+    printed = capsys.readouterr().out
+    assert printed.startswith("✓") and ("crash on a GPU" in printed) == warned
+
+
+def test_a_wrong_answer_hears_of_its_mistake_alone(capsys):
+    check("diversity_loss", solution("diversity_loss", f"1 - {EYE}", "torch.ones(1)"))
+    assert capsys.readouterr().out == (
+        "✗ diversity_loss: wrong. The diagonal is included: leave out i = j, where the cosine is "
+        "always 1.\n"
+    )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_task_9_exposes_two_heads_that_eq_6_accepts_and_parts_them(seed, capsys):
+    two_heads = solution("two_heads")
+    two_heads.__globals__.update(diversevit=diversevit, on_data_loss=solution("on_data_loss"))
+    two_heads.__globals__["plt"] = SimpleNamespace(subplots=subplots, show=lambda: None)
+    two_heads(seed)
+    lines = capsys.readouterr().out.splitlines()
+    start, by_eq_6, by_on_data = (
+        [float(x) for x in re.findall(r"\d\.\d\d|\d+(?=%)", line)] for line in lines
+    )
+    for eq_6, on_data, *accuracies in (start, by_eq_6):
+        assert eq_6 < 0.02 and on_data > 0.98
+        assert 60 < min(accuracies) <= max(accuracies) < 85
+    _, on_data, *accuracies = by_on_data
+    assert on_data < 0.05 and min(accuracies) < 56 and max(accuracies) > 92
+
+
+def subplots(*grid, figsize, layout, **options):
+    return None, Figure().subplots(*grid, **options)
 
 
 @pytest.mark.parametrize("task", TASKS)

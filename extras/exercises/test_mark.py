@@ -2,7 +2,7 @@
 
 import csv
 import io
-import json
+import re
 from contextlib import closing, redirect_stdout
 
 import pytest
@@ -13,7 +13,47 @@ pytest.importorskip("ipykernel")
 
 from extras.exercises import build, kernel, mark  # noqa: E402
 from extras.exercises.checks import TASKS  # noqa: E402
-from extras.experiment.tests.helpers import ROOT  # noqa: E402
+from extras.exercises.test_checks import SOLUTIONS  # noqa: E402
+
+# The cells of handed-out notebooks that reach into the package, outside training.
+SET_UP = {
+    "0.1": "from extras.exercises.checks import check, ready",
+    "0.2": "check, ready = diversevit.exercises().check, diversevit.exercises().ready",
+}
+IMPORTS = """
+import matplotlib.pyplot as plt
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import diversevit
+from diversevit import data
+"""
+AROUND = """
+shapes = data.load("shapes")
+shapes.train.picture(0), shapes.classes[shapes.train.labels[0]]
+config = diversevit.configure(epochs=8, batch_size=100)
+
+class TinyViT(nn.Module): ...
+
+def figure_2(dataset: data.Dataset, seed: int = 0, lam: float = config.lam) -> None:
+    diversevit.draw_heads(None, [], "ERM")
+
+def my_loss(grads: Tensor, batch: diversevit.Batch) -> Tensor: ...
+"""
+
+
+def handed_in(release):
+    """Filled in on that release's notebook, with answers that build tensors on the CPU."""
+    answers = {task: SOLUTIONS[task] for task in list(TASKS)[: 8 if release == "0.1" else 9]}
+    cells = [IMPORTS, SET_UP[release], AROUND]
+    for task, code in answers.items():
+        code = re.sub(r", device=\w+\.device", "", code).replace("heads.new_zeros", "torch.zeros")
+        cells += [code, f'check("{task}", {task})']
+    cells = [nbformat.v4.new_code_cell(code) for code in cells]
+    training = 'data.Dataset(source="mine", digest="", suggests=[0, 1])'
+    cells += [nbformat.v4.new_code_cell(training, metadata={"tags": ["training"]})]
+    return nbformat.v4.new_notebook(cells=cells)
 
 
 def troubled():
@@ -36,15 +76,13 @@ def marked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hand-ins")
     (folder / ".ipynb_checkpoints").mkdir()
     (folder / "late").symlink_to(tmp_path_factory.mktemp("elsewhere"))
-    released = json.loads((ROOT / "extras/experiment/tests/release-1/solved.ipynb").read_bytes())
-    cells = [nbformat.v4.new_code_cell("".join(cell["source"])) for cell in released["cells"]]
-    cells = [cell for cell in cells if "if ready(" not in cell.source]  # which train
-    nbformat.write(nbformat.v4.new_notebook(cells=cells), folder / "łąka.ipynb")
+    nbformat.write(handed_in("0.1"), folder / "łąka.ipynb")
+    nbformat.write(handed_in("0.2"), folder / "on the CPU.ipynb")
     nbformat.write(build.make_notebook(solved=True), folder / "late" / "good.ipynb")
     nbformat.write(troubled(), folder / "troubled.ipynb")
     for name in ("=1+1.ipynb", "._good.ipynb", ".ipynb_checkpoints/good.ipynb", "report.pdf"):
         (folder / name).write_bytes(b"\xff not a notebook")
-    (folder / "résumé, 2.ipynb").write_text("[]")
+    (folder / "re\u0301sume\u0301, 2.ipynb").write_text("[]")  # as macOS spells it
     with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252")) as as_on_windows:
         mark.main([str(folder), "--timeout", "8"])
     printed = as_on_windows.detach().getvalue().decode("cp1252")
@@ -57,7 +95,12 @@ def test_the_solutions_get_every_point(marked):
     assert (row["total"], row["notes"]) == ("9", "")
 
 
-def test_a_notebook_of_the_release_is_marked_on_its_own_eight_tasks(marked):
+def test_a_filled_in_notebook_keeps_its_marks_though_it_would_crash_on_a_gpu(marked):
+    row = marked[0]["on the CPU.ipynb"]
+    assert (row["total"], row["notes"]) == ("9", "")
+
+
+def test_a_notebook_without_task_9_is_marked_on_its_own_eight_tasks(marked):
     row = marked[0]["łąka.ipynb"]
     assert (row["total"], row["on_data_loss"], row["notes"]) == ("8", "", "")
     assert "ka.ipynb: 8 of 8" in marked[1]
@@ -73,7 +116,7 @@ def test_what_works_is_credited_and_what_is_printed_is_not(marked):
 
 def test_names_stay_text_and_only_hand_ins_get_a_row(marked):
     rows, printed, folder = marked
-    names = {"'=1+1", "late/good", "résumé, 2", "troubled", "łąka"}
+    names = {"'=1+1", "late/good", "on the CPU", "résumé, 2", "troubled", "łąka"}
     assert set(rows) == {f"{name}.ipynb" for name in names}
     assert (folder / "marks.csv").read_bytes().startswith(b"\xef\xbb\xbf")
     assert "report.pdf: skipped" in printed
@@ -106,7 +149,7 @@ def test_a_wrong_folder_is_named(tmp_path):
 
 @pytest.mark.parametrize("name", ["=a.ipynb", "+a.ipynb", "-a.ipynb", "@a.ipynb", "\t=a.ipynb"])
 def test_no_name_starts_a_formula(name):
-    assert mark.as_text(name) == "'" + name
+    assert mark.terminal.as_text(name) == "'" + name
 
 
 def test_definitions_outlive_a_cell_that_takes_the_kernel_down(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The two notebooks come from one source; the solved one passes every check, the other none."""
+"""The solved notebook is the source of the student's. It passes every check, the other none."""
 
 import re
 import sys
@@ -10,11 +10,8 @@ nbformat = pytest.importorskip("nbformat")
 nbclient = pytest.importorskip("nbclient")
 pytest.importorskip("ipykernel")
 
-from extras.exercises import build  # noqa: E402
+from extras.exercises import build, kernel  # noqa: E402
 from extras.exercises.checks import TASKS  # noqa: E402
-from extras.experiment.tests.helpers import ROOT  # noqa: E402
-
-SOLVED = build.STUDENT.with_name("solutions.ipynb")
 
 
 def outputs(notebook):
@@ -28,12 +25,14 @@ def outputs_of(notebook, folder):
     return text, [output for output in outputs(notebook) if "image/png" in output.get("data", {})]
 
 
-def test_the_committed_notebooks_are_those_that_the_source_builds():
+def test_the_student_notebook_is_built_from_solutions_that_have_run():
     committed = nbformat.read(build.STUDENT, as_version=4)
     assert committed == build.make_notebook(solved=False), "rebuild it with --force"
-    assert not build.holds_other_work(SOLVED, build.make_notebook(solved=True))
-    text = "".join(output.get("text", "") for output in outputs(nbformat.read(SOLVED, 4)))
+    assert sum(cell.source.count("    raise NotImplementedError") for cell in committed.cells) == 10
+    assert not outputs(committed)
+    text = "".join(output.get("text", "") for output in outputs(nbformat.read(build.SOURCE, 4)))
     assert all(f"{task}: passed" in text for task in TASKS) and "mine + Sel" in text
+    assert "crash on a GPU" not in text
 
 
 def test_the_student_notebook_runs_to_its_end_and_passes_nothing():
@@ -45,20 +44,23 @@ def test_the_student_notebook_runs_to_its_end_and_passes_nothing():
 def test_the_solutions_pass_everything_then_train_and_draw_figure_2(tmp_path, monkeypatch):
     notebook = build.make_notebook(solved=True)
     shorter = {  # a few steps show that the parts fit together
-        "configure(epochs=8": "configure(epochs=1",
-        "train(dataset.train,": "train(dataset.train.sample(500),",
-        "seeds=3)": "seeds=2, epochs=1, dim=8)",
+        "configure(epochs=4": "configure(epochs=1",
+        "train(dataset.train,": "train(dataset.val,",
+        "my_seed = None": "my_seed = 7",
+        "seed=my_seed)": "seed=my_seed, epochs=1, depth=1, dim=8, head_dim=4, batch_size=1000)",
+        "seeds=1)": "seeds=1, epochs=1, dim=8, batch_size=1000)",
     }
     for old, new in shorter.items():
         (cell,) = [cell for cell in notebook.cells if old in cell.source]
         cell.source = cell.source.replace(old, new)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(kernel.ROOT))
     text, pictures = outputs_of(notebook, tmp_path)
     assert all(f"{task}: passed" in text for task in TASKS)
     assert text.count("OOD test accuracy") == 4
-    assert len(pictures) == 4  # samples and Figure 2, for each of the two shortcuts
-    for name in ("task 9", "mine"):
-        assert re.search(rf"^{name} \+ Sel .* \[.*, .*\]", text, re.MULTILINE)
+    assert len(pictures) == 5  # samples and Figure 2 for each of two shortcuts, and task 9's
+    assert "Seed 7: training ERM + warm-up" in text
+    for row in ("ERM + warm-up + Sel", "mine + Sel"):
+        assert re.search(rf"^{re.escape(row)} +\d", text, re.MULTILINE)
 
 
 @pytest.mark.parametrize("address", ["", 'C:\\a "b"\\diversevit.whl'])
@@ -73,10 +75,13 @@ def test_the_first_cell_installs_from_the_teachers_address(address, monkeypatch)
     assert calls == [["pip", "install", "--quiet", address]] * bool(address)
 
 
-def test_the_tutorial_opens_with_the_same_cell():
-    notebooks = (nbformat.read(path, 4) for path in (build.STUDENT, ROOT / "tutorial.ipynb"))
-    ours, its = (next(x.source for x in y.cells if x.cell_type == "code") for y in notebooks)
-    assert ours == its
+def test_the_student_notebook_never_replaces_its_source(tmp_path, monkeypatch):
+    before = build.SOURCE.read_bytes()
+    monkeypatch.setattr(build, "SOURCE", tmp_path / "solutions.ipynb")
+    build.SOURCE.write_bytes(before)
+    with pytest.raises(SystemExit, match="the source of both"):
+        build.main(["--out", str(build.SOURCE), "--force"])
+    assert build.SOURCE.read_bytes() == before
 
 
 def test_building_does_not_replace_work_unless_forced(tmp_path):
@@ -89,6 +94,7 @@ def test_building_does_not_replace_work_unless_forced(tmp_path):
     assert nbformat.read(path, as_version=4) == build.make_notebook(solved=True)
 
 
-def test_a_lone_marker_does_not_leak_a_solution():
-    with pytest.raises(ValueError, match="lacks its partner"):
-        build.make_cell("", "def f():\n    # BEGIN SOLUTION\n    return 1", solved=False)
+@pytest.mark.parametrize("markers", [["BEGIN"], ["END"], ["BEGIN", "BEGIN", "END"]])
+def test_a_lone_marker_does_not_leak_a_solution(markers):
+    with pytest.raises(SystemExit, match="lacks its partner"):
+        build.unsolved("".join(f"# {marker} SOLUTION\nx = 1\n" for marker in markers))
