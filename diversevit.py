@@ -306,8 +306,8 @@ def table_1(
     device = changes.pop("device", None) or ("cuda" if torch.cuda.is_available() else "cpu")
     shape, div = (MINI, MINI_RECIPE) if name == "shapes" else (QUICK, Recipe())
     shape = replace(shape, **{k: changes.pop(k) for k in vars(shape) if k in changes})
-    recipes = {"ERM": replace(div, **changes | {"lam": 0}), "Div": replace(div, **changes)}
-    recipes |= {"ERM + warm-up": control(recipes["Div"])} if name == "shapes" else {}
+    recipes = {"ERM": replace(div := replace(div, **changes), lam=0), "Div": div}
+    recipes |= {"ERM + warm-up": control(div)} if name == "shapes" else {}
     runs: dict[str, list[data.Run]] = {method: [] for method in recipes}
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # their number changes the rounding, which training magnifies

@@ -108,7 +108,7 @@ def test_an_edit_reaches_every_method_and_row(name, unedited, tmp_path, source):
 
 
 def recipe(title):
-    """The edits of a section of docs/editing.md: each line of context or removal, and what follows."""
+    """The edits of a section of docs/editing.md: each old line, and what replaces it."""
     section = (
         (ROOT / "docs/editing.md").read_text("utf-8").split(f"## {title}\n")[1].split("\n## ")[0]
     )

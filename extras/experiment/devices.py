@@ -99,13 +99,15 @@ def step_bytes(shape: ViTConfig, config: Config, images: int) -> int:
     return needed
 
 
-def plan(config: Config, needed: int) -> tuple[int, int]:
+def plan(config: Config, needed: int, models: int) -> tuple[int, int]:
     """How many models at a time, and threads for each. A model's threads change its rounding, so
     they never depend on how many models there are.
     """
     cores, device = torch.get_num_threads(), pick(config.device)
     threads = config.threads or (max(cores // 2, 1) if needed > BIG_STEP else 1)
-    fitting = max(min(cores // threads, memory(device) // (3 * needed)), 1)
+    places = max(cores // threads, 1)
+    places += models % places > 0  # or cores would idle while the last few models train
+    fitting = max(min(places, memory(device) // (3 * needed)), 1)
     # On mps, threads that share the device crash (pytorch#197805).
     return {"cpu": config.jobs or fitting, "cuda": config.jobs or 1, "mps": 1}[device.type], threads
 

@@ -85,6 +85,7 @@ def agrees(model: ViT, swaps: Sequence[Swap], images: Tensor) -> bool:
     """Whether the swaps keep the outputs and gradients of a model that a reader may have edited."""
     training, buffers = model.training, [buffer.clone() for buffer in model.buffers()]
     weights = [weight for weight in model.parameters() if weight.requires_grad]
+    images = images[: max(at_once(model), 2)]
 
     def computed() -> list[Tensor]:
         with torch.no_grad():
@@ -159,6 +160,19 @@ def recorded(model: ViT, images: Tensor, keep: Keep = None) -> tuple[Tensor, dic
         return type(model).forward(model, images, keep, seen), seen
 
 
+def at_once(model: ViT) -> int:
+    """How many images a plain pass can take, since each head holds an N × N matrix for each."""
+    return max(2**25 // (model.config.heads * math.prod(model.trunk.grid) ** 2), 1)
+
+
+def predict(model: ViT, split: data.Split, keep: Keep = None) -> Tensor:
+    """The two files' `predict`, in bounded memory however large the images are."""
+    trunk, n = model.trunk.forward, at_once(model)
+    in_parts = model.trunk, "forward", lambda x: torch.cat([*map(trunk, x.split(n))])
+    with swapped([in_parts] if n < len(split) else []):
+        return dv.predict(model, split, keep)
+
+
 class Outputs:
     """`outputs(keep)` is `predict(model, split, keep)`, with the trunk run once for all of them."""
 
@@ -174,13 +188,13 @@ class Outputs:
             return logits
 
         with swapped([(model, "forward", recording)]):
-            self.whole = dv.predict(model, split)
+            self.whole = predict(model, split)
         self.replays = False
         with suppress(Exception):  # after an edit, the class token may not be enough to go on from
             self.cls, self.heads = map(torch.cat, zip(*parts, strict=True))
             self.image = split.batch(slice(1)).to(self.cls.device)
             few = datasets.subset(split, torch.arange(min(len(split), 32)))
-            alone = close(dv.predict(model, few, [0]), self.replay([0])[: len(few)], 1e-4)
+            alone = close(predict(model, few, [0]), self.replay([0])[: len(few)], 1e-4)
             self.replays = alone and close(self.whole, self.replay(None), 1e-4)
 
     def replay(self, keep: Keep, factors: Tensor | None = None, among: Any = slice(None)) -> Tensor:
@@ -193,7 +207,7 @@ class Outputs:
     def __call__(self, keep: Keep = None) -> Tensor:
         if keep is None or sorted(keep) == list(range(self.H)):
             return self.whole
-        return self.replay(keep) if self.replays else dv.predict(self.model, self.split, keep)
+        return self.replay(keep) if self.replays else predict(self.model, self.split, keep)
 
     def answers(self, keep: tuple[int, ...]) -> Tensor:
         if keep not in self.known:

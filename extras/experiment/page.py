@@ -83,20 +83,16 @@ def tail_of(outputs: fast.Outputs) -> Json | None:
 @torch.no_grad()
 def model_of(model: ViT, val: data.Split, rows: dict[str, store.Row]) -> Json:
     """Its answers for every set of a few heads. Of more, for some sets, and a way to the rest."""
-    H, grid, trunk = model.config.heads, model.trunk.grid, model.trunk.forward
-    at_once = max(2**25 // (H * (grid[0] * grid[1]) ** 2), 1)  # each head holds an N × N matrix
-    sparing = model.trunk, "forward", lambda x: torch.cat([*map(trunk, x.split(at_once))])
-    with fast.swapped([sparing]):
-        outputs = fast.Outputs(model, val)
-        few = H <= 4 or (H <= 8 and outputs.replays)  # without replays, each set is a whole pass
-        sizes = range(1, H + 1) if few else (1, H - 1, H)
-        sets = [keep for n in sizes for keep in itertools.combinations(range(H), n)]
-        sets += [tuple(row["keep"]) for row in rows.values()]
-        answers = {",".join(map(str, keep)): outputs.answers(keep) for keep in sets}
-        if "factors" in rows and outputs.replays:
-            answers["factors"] = selection.answers(outputs, rows["factors"])
-        maps = plots.attention_maps(model, datasets.subset(val, shown(val)[:MAPS]))
-        found: Json = {"tail": None if few else tail_of(outputs), "shape": vars(model.config)}
+    H, outputs = model.config.heads, fast.Outputs(model, val)
+    few = H <= 4 or (H <= 8 and outputs.replays)  # without replays, each set is a whole pass
+    sizes = range(1, H + 1) if few else (1, H - 1, H)
+    sets = [keep for n in sizes for keep in itertools.combinations(range(H), n)]
+    sets += [tuple(row["keep"]) for row in rows.values()]
+    answers = {",".join(map(str, keep)): outputs.answers(keep) for keep in sets}
+    if "factors" in rows and outputs.replays:
+        answers["factors"] = selection.answers(outputs, rows["factors"])
+    maps = plots.attention_maps(model, datasets.subset(val, shown(val)[:MAPS]))
+    found: Json = {"tail": None if few else tail_of(outputs), "shape": vars(model.config)}
     maps = 99 * maps / maps.amax(dim=(2, 3), keepdim=True).clamp(min=1e-30)
     found |= {"H": H, "sets": [*answers], "answers": packed(torch.stack([*answers.values()]))}
     return found | {"maps": packed(maps.round()), "mapped": maps.shape, "rows": rows}

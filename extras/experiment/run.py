@@ -93,7 +93,7 @@ def run(
     config = config if resume else enough_steps(config, len(images.first.train))
     image = images.first.train.batch(slice(1)).shape[1:]
     shape = backbone.config if backbone else models.shape_for(config, image, 2)
-    at_once = devices.plan(config, devices.step_bytes(shape, config, len(images.first.train)))
+    needed = devices.step_bytes(shape, config, len(images.first.train))
     compared = methods(config, losses or {})
     seeds = range(config.seed, config.seed + config.seeds)
     jobs = [x._replace(config=replace(x.config, seed=seed)) for seed in seeds for x in compared]
@@ -108,7 +108,7 @@ def run(
         reused = len(jobs) - len(todo)
         print(f"Reusing {reused} stored runs, and training {len(todo)}.", file=sys.stderr)
         store.write_results(out, results)  # so that an unfinished run meets no other settings
-        train(out, results, todo, images, *at_once)
+        train(out, results, todo, images, *devices.plan(config, needed, len(todo)))
         for job in jobs:
             choose_again(out, find_run(results, job.config.seed, job.name), job.config, images)
         order = [*results["methods"], *(run["method"] for run in results["runs"])]
@@ -218,8 +218,9 @@ def described(config: Config, images: Images, warnings: list[str]) -> Results:
     }
 
 
-def train(out: Path, results: Results, todo: list[Method], images: Images, *at_once: int) -> None:
-    jobs, threads = at_once
+def train(
+    out: Path, results: Results, todo: list[Method], images: Images, jobs: int, threads: int
+) -> None:
     ours = [job for job in todo if job.name in BUILT_IN]
     own = [job for job in todo if job.name not in BUILT_IN]
     kinds = {job.name: job for job in ours if jobs > 1}.values()
@@ -320,6 +321,7 @@ def score(path: Path, config: Config) -> Results:
         rows = scores.on_validation(config)
         rows |= {"chosen": scores.row({"keep": [*keep]})} if keep else {}
         sample = datasets.sample(dataset.val, 32).batch(slice(None)).to(model.norm.weight.device)
+        model.trunk.requires_grad_(False)  # or autograd would hold every block's attention
         l_div = dv.diversity_loss(dv.head_gradients(model, sample)[1]).item()
         record = Run(method="model", seed=config.seed, l_div=l_div, rows=rows, heads=scores.heads())
         results = described(config, images, [])

@@ -99,7 +99,7 @@ def fit(
             faster.enter_context(fast.swapped(swaps + fast.rounding(model, config)))
             record = {"l_erm": l_erm, **measured(model, dataset, config.best_epoch, history)}
             if not history:
-                record |= {"early": dv.predict(model, seen).argmax(dim=1), "drawn": True}
+                record |= {"early": fast.predict(model, seen).argmax(dim=1), "drawn": True}
             history.append(record | {"seconds": time.perf_counter() - start})
             start = time.perf_counter()
             if unfinished:
@@ -136,7 +136,7 @@ def measured(model: ViT, dataset: data.Dataset, best_epoch: bool, history: list[
     if not math.isfinite(l_div):
         raise FloatingPointError
     scores = selection.Scores(model, dataset) if best_epoch else None
-    val = scores.val() if scores else dv.predict(model, dataset.val)
+    val = scores.val() if scores else fast.predict(model, dataset.val)
     found: Epoch = {"l_div": l_div, "val": selection.Judge(dataset.val).accuracy(val)}
     found["rank"] = effective_rank(seen["x"])
     return found | {"leading": scores.leading(history)} if scores else found

@@ -107,7 +107,8 @@ def test_help_gives_each_option_its_meaning_and_default(capsys):
         dv.main(["--help"])
     text = "".join(capsys.readouterr().out.split())
     for field in (OPTIONS[name] for name in FLAGS):
-        meaning = f"{field.metadata.get('help', 'see diversevit.py')}(default:{'none' if field.default == '' else field.default}"
+        default = "none" if field.default == "" else field.default
+        meaning = f"{field.metadata.get('help', 'see diversevit.py')}(default:{default}"
         assert flag(field.name) in text and "".join(meaning.split()) in text
 
 

@@ -58,7 +58,7 @@ def test_the_fastest_device_is_chosen(monkeypatch, has):
 def test_mps_needs_torch_2_6_and_trains_one_model_at_a_time(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch, "__version__", TorchVersion("2.6.0"))
-    assert devices.plan(dv.configure(device="mps", jobs=2), 1000)[0] == 1
+    assert devices.plan(dv.configure(device="mps", jobs=2), 1000, 4)[0] == 1
     monkeypatch.setattr(torch, "__version__", TorchVersion("2.5.1"))
     with pytest.raises(data.InputError, match="needs torch 2.6"):
         devices.pick("mps")
@@ -101,3 +101,10 @@ def test_tf32_is_off_on_cuda_even_if_the_user_set_the_newer_flag(monkeypatch, re
     with devices.exact("cuda"):
         assert switches() == (True, "ieee", "ieee")
     assert switches() == (False, "tf32", "tf32")
+
+
+def test_one_more_model_trains_where_the_last_would_leave_a_core_idle(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    config = dv.configure(device="cpu")
+    assert [devices.plan(config, 1000, models) for models in (6, 9)] == [(2, 1), (3, 1)]
+    assert devices.plan(config, devices.memory(torch.device("cpu")), 9)[0] == 1

@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 
 import data
 import diversevit as dv
-from extras.experiment import plots, store, training
+from extras.experiment import fast, plots, store, training
 from extras.experiment.tests.helpers import (
     TINY,
     contents,
@@ -205,3 +205,13 @@ def test_attention_is_laid_out_as_the_patches_are_and_few_images_are_held_at_onc
     assert max(sizes) <= 4
     model(split.inputs, seen=(seen := {}))
     torch.testing.assert_close(maps[:, 2, 1, 0], seen["attention"][2][:, 0, 1 + 3])
+
+
+def test_large_images_are_scored_a_few_at_a_time_to_the_same_logits():
+    shape = dv.ViTConfig((36, 36), patch_size=1, dim=4, depth=2, head_dim=2, mlp_dim=4)
+    model, sizes = dv.ViT(shape).eval(), []
+    split = data.Split(torch.rand(9, 3, 36, 36), torch.zeros(9))
+    whole = dv.predict(model, split, [1])
+    model.trunk.blocks.register_forward_pre_hook(lambda _, tokens: sizes.append(len(tokens[0])))
+    torch.testing.assert_close(fast.Outputs(model, split)([1]), whole)
+    assert max(sizes) < 9
