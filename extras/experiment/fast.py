@@ -62,19 +62,17 @@ def folded(block: Block, tokens: Tensor) -> Tensor:
 
 
 def query_side(
-    block: Block, x: Tensor, asking: Tensor, bias: Tensor | float = 0
+    block: Block, x: Tensor, asking: Tensor, bias: Tensor | None = None
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """`Block.attention` for one query, without K and V: q (x W_k)ᵀ = (q W_kᵀ) xᵀ, and
-    a (x W_v) = (a x) W_v. Softmax ignores a key's bias. `bias` is added to the scores.
+    """`Block.attention` for few queries, without K and V: q (x W_k)ᵀ = (q W_kᵀ) xᵀ, and
+    a (x W_v) = (a x) W_v. Softmax ignores a key's bias. `bias[i]` is added to head i's scores.
     """
-    H, d = block.H, block.d
-    q = block.q(asking[:, 0]).unflatten(1, (H, d))  # (B, H, d)
-    w_k, w_v = (w.weight.unflatten(0, (H, d)) for w in (block.k, block.v))  # (H, d, D)
-    scores = torch.einsum("BHd,HdD->BHD", q, w_k) @ x.mT / math.sqrt(d)  # (B, H, N)
-    weights = (scores + bias).softmax(dim=-1)
-    heads = torch.einsum("BHD,HdD->BHd", weights @ x, w_v)
-    heads = heads if block.v.bias is None else heads + block.v.bias.view(H, d)
-    return list(heads.split(1, dim=1)), list(weights.split(1, dim=1))
+    queries = (block.q(asking) / math.sqrt(block.d)).split(block.d, dim=2)
+    heads, weights = [], []
+    for i, (q, w_k) in enumerate(zip(queries, block.k.weight.split(block.d), strict=True)):
+        weights.append((q @ w_k @ x.mT + (0 if bias is None else bias[i])).softmax(dim=-1))
+        heads.append(block.project(block.v, weights[i] @ x, i))
+    return heads, weights
 
 
 def close(plain: Tensor, other: Tensor, tolerance: float = 1e-3) -> bool:
@@ -116,8 +114,8 @@ def precision(config: Config) -> str:
 
 def forms(model: ViT, config: Config) -> list[Swap]:
     """None where `table_1` can do the same run, so that the two agree digit for digit."""
-    in_table_1 = config.dataset in data.COLLAGES and config.preset in ("mini", "quick")
-    if in_table_1 and precision(config) == "float32":
+    in_table_1 = dict.fromkeys(data.COLLAGES, "quick") | {"shapes": "mini"}
+    if config.preset == in_table_1.get(config.dataset) and precision(config) == "float32":
         return []
     swaps: list[Swap] = [(model.last, "attention", partial(query_side, model.last))]
     swaps *= type(model.last) is Block

@@ -157,7 +157,7 @@ def legend(results: Results, runs: list[Run]) -> list[str]:
     }
     meanings = {
         "id": f"ID: {same[results['data']['id']]}.",
-        "ood": "OOD: within each class, the shortcut's values weigh the same, so it is of no use.",
+        "ood": "OOD: within each class, the shortcut's values weigh the same, so it cannot help.",
         "test": "Test accuracy: the plain mean, which a shortcut raises if it holds there too.",
     }
     notes = [meanings[key] for key in shown if key in meanings]
