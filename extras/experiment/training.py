@@ -20,6 +20,7 @@ from .losses import Method
 from .store import Epoch, Run
 
 SEEN = 5000  # the training images on which `blind` and `band` choose
+SEEN_BY_MINI = 1000  # or these two rules, which it does not print, would take a tenth of its time
 
 
 def effective_rank(x: Tensor) -> float:
@@ -64,7 +65,8 @@ def fit(
     told the epochs done before each step.
     """
     config, objective = method.config, method.objective()
-    model, seen = models.build(method, dataset), datasets.sample(dataset.train, SEEN)
+    model = models.build(method, dataset)
+    seen = datasets.sample(dataset.train, SEEN_BY_MINI if config.preset == "mini" else SEEN)
     saved = store.read_checkpoint(unfinished) if unfinished and unfinished.exists() else {}
     history: list[Any] = saved.get("history", [])
     about = {"made_with": saved.get("made_with", {})} if saved else about

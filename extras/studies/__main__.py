@@ -30,6 +30,7 @@ MINI_PAIRS = (
 TRIED: list[Settings] = [{}, dict(epochs=4), dict(dim=32), dict(epochs=8)]
 TRIED += [dict(epochs=8, **x) for x in (dict(patch_size=12), dict(patch_size=16), dict(dim=32))]
 TRIED += [dict(epochs=8, patch_size=12, dim=32), dict(epochs=4, div_batch=64)]
+TRIED += [dict(epochs=3, batch_size=32)]
 TRIED += [
     dict(epochs=6, head_dim=32, div_batch=64),
     dict(epochs=7, dim=32, head_dim=32, div_batch=64),
