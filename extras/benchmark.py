@@ -37,6 +37,7 @@ def step(config: Config, form: str) -> Callable[[], Tensor]:
     swaps: dict[str, Any] = {"literal": [(model.last, "attention", every_query)]}
     swaps["plain"] = fast.rounding(model, config)
     swaps["fast"] = fast.forms(model, replace(config, preset="paper")) + swaps["plain"]
+    swaps["fast"] += fast.few_gradients(model, config, images) if config.lam else []
 
     def once() -> Tensor:
         with fast.swapped(swaps[form]):

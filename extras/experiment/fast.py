@@ -1,8 +1,10 @@
 """Short cuts through `model(images)`. Each is first compared with it, on a real batch."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import diversevit as dv
-from diversevit import Block, Keep, ViT, data
+from diversevit import Block, Keep, Seen, ViT, data
 
 from . import datasets, devices
 from .config import Config
@@ -131,6 +133,26 @@ def forms(model: ViT, config: Config) -> list[Swap]:
 
 def checked(model: ViT, swaps: list[Swap], images: Tensor) -> list[Swap]:
     return swaps if swaps and agrees(model, swaps, images) else []
+
+
+def in_two(block: Block, n: int, tokens: Tensor, keep: Keep = None, seen: Seen = None) -> Tensor:
+    """`Block.forward`, but `seen` gets only the first n images, and so Eq. 4 skips the rest."""
+    forward = type(block).forward
+    return torch.cat([forward(block, tokens[:n], keep, seen), forward(block, tokens[n:], keep)])
+
+
+def few_gradients(model: ViT, config: Config, images: Tensor) -> list[Swap]:
+    """For `objective`, if it still reads the gradients of only the first `div_batch` images."""
+    twin, few = copy.deepcopy(model), replace(config, div_batch=2, lam=1)
+    twin.classifier.weight.data[0, 0] += 1  # if it were all 0, every gradient would be
+    images = images[:4]
+    step = partial(dv.objective, twin, images, images.new_zeros(len(images)).long(), few)
+    with suppress(Exception):  # after an edit, the form may not even run
+        plain = torch.sub(*step())  # L_Div
+        with swapped([(twin.last, "forward", partial(in_two, twin.last, 2))]):
+            if close(plain, torch.sub(*step())) and config.div_batch < config.batch_size:
+                return [(model.last, "forward", partial(in_two, model.last, config.div_batch))]
+    return []
 
 
 def rounding(model: ViT, config: Config) -> list[Swap]:

@@ -87,12 +87,15 @@ def fit(
 
     def loss(*arguments: Any) -> tuple[Tensor, ...]:
         tick(len(history))
-        return objective(*arguments)
+        with fast.swapped(fewer):
+            return objective(*arguments)
 
     device = model.norm.weight.device
     probe = datasets.sample(dataset.train, config.batch_size).batch(slice(None)).to(device)
     check_short_cuts(model, method, dataset.train, probe)
     swaps, start = fast.checked(model, fast.forms(model, config), probe), time.perf_counter()
+    is_div = objective is dv.objective and config.lam
+    fewer = fast.few_gradients(model, config, probe) if swaps and is_div else []
     with ExitStack() as faster:
         faster.enter_context(fast.swapped(swaps + fast.rounding(model, config)))
         for l_erm in dv.training(model, dataset.train, config, loss, resume):

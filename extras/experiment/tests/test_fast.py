@@ -45,6 +45,24 @@ def test_an_edited_attention_runs_as_it_was_edited(edit, monkeypatch):
     assert fast.forms(model, FAST) and not fast.checked(model, fast.forms(model, FAST), images)
 
 
+def test_eq_4_skips_the_images_that_l_div_does_not_read():
+    model, images, labels = small(stem=True)
+    plain = dv.objective(model, images, labels, FAST)[0]
+    with fast.swapped(fast.few_gradients(model, FAST, images)):
+        faster = dv.objective(model, images, labels, FAST)[0]
+        assert len(dv.head_gradients(model, images)[1]) == FAST.div_batch < len(images)
+    torch.testing.assert_close(faster, plain)
+    torch.testing.assert_close(weight_gradients(model, faster), weight_gradients(model, plain))
+
+
+def test_eq_4_skips_no_image_if_an_edit_reads_them_all(monkeypatch):
+    (model, images, _), plain = small(), dv.objective
+    torch.nn.init.zeros_(model.classifier.weight)  # as with a backbone
+    assert fast.few_gradients(model, FAST, images)
+    monkeypatch.setattr(dv, "objective", lambda *x: plain(*x[:3], dv.Recipe(div_batch=1000)))
+    assert not fast.few_gradients(model, FAST, images)
+
+
 def test_an_edit_that_shows_only_later_ends_the_short_cuts_then(command, monkeypatch):
     epochs, swapped, measured, plain = [], [], training.measured, dv.Block.attention
 
