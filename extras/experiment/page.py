@@ -27,6 +27,8 @@ Json = dict[str, Any]  # as page.js reads it
 SEEDS, BYTES = 3, 4_500_000  # seeds after the first are shown only while the page stays this small
 THUMBNAILS, MAPS = 200, 24  # validation images that are shown, and those with attention maps
 NUMBERS = 2_000_000  # the most that a model may bring for finishing its pass in the browser
+# Its metadata.csv names nothing, so we know it by its training groups: class, place and size.
+WATERBIRDS = [[0, 0, 3498], [0, 1, 184], [1, 0, 56], [1, 1, 1057]]
 FILES = (".html", ".css", ".js")
 TAIL = ("last.out.", "last.norm2.", "last.mlp.", "norm.", "classifier.")
 
@@ -54,6 +56,8 @@ def images_of(dataset: data.Dataset) -> Json:
     found = {"groups": judge.names, "weights": judge.weights.tolist(), "source": dataset.source}
     found |= {"trained": [[*group, len(x)] for group, x in dataset.train.groups().items()]}
     found |= {"classes": dataset.classes, "attributes": dataset.attributes, "shown": thumbnails}
+    if dataset.classes == dataset.attributes == ["0", "1"] and found["trained"] == WATERBIRDS:
+        found |= {"classes": ["land bird", "waterbird"], "attributes": ["on land", "on water"]}
     return found | {"group": packed(judge.group), "suggests": datasets.suggests(dataset)}
 
 

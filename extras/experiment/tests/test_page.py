@@ -218,3 +218,11 @@ def test_the_page_holds_no_path_that_was_not_typed(folder, reports, tmp_path, mo
     text = (tmp_path / "out/report.html").read_text(encoding="utf-8")
     assert "The same image is in two splits" in text
     assert tmp_path.name not in text
+
+
+@pytest.mark.parametrize(("rarest", "name"), [(56, "waterbird"), (57, "1")])
+def test_waterbirds_zeros_and_ones_get_their_names(rarest, name):
+    groups = torch.arange(4).repeat_interleave(torch.tensor([3498, 184, rarest, 1057]))
+    split = data.Split(torch.zeros(len(groups), 3, 2, 2), groups // 2, groups % 2)
+    dataset = data.Dataset("birds", ["0", "1"], ["0", "1"], split, split, split)
+    assert page.images_of(dataset)["classes"][1] == name
