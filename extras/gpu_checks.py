@@ -1,6 +1,7 @@
 """Everything that needs a CUDA device: tests, both commands, benchmark, the study `paper`.
 
-It stops after --minutes, and the same command goes on from there.
+It needs the [test] extra. It stops after --minutes, and the same command goes on from there. On a
+GPU we turn off TF32 and ask for deterministic convolutions, but promise no equal digits.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Mark a folder of handed-in notebooks into a CSV, one point for each task that passes."""
+"""Mark a folder of handed-in notebooks into a new CSV, one point for each task that passes.
+
+Training cells are skipped. A cell that crashes, or passes a limit, costs only what it failed to
+define. A tensor made on the CPU costs no point. A notebook without task 9 has that column blank.
+"""
 
 import argparse
 import csv

@@ -29,7 +29,7 @@ def test_the_student_notebook_is_built_from_solutions_that_have_run():
     committed = nbformat.read(build.STUDENT, as_version=4)
     assert committed == build.make_notebook(solved=False), "rebuild it with --force"
     assert sum(cell.source.count("    raise NotImplementedError") for cell in committed.cells) == 10
-    assert not outputs(committed)
+    assert not outputs(committed) and "For the teacher" not in str(committed)
     text = "".join(output.get("text", "") for output in outputs(nbformat.read(build.SOURCE, 4)))
     assert all(f"{task}: passed" in text for task in TASKS) and "mine + Sel" in text
     assert "crash on a GPU" not in text

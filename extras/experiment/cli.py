@@ -18,6 +18,9 @@ from .terminal import command, note, plain_errors
 RULES = {way.replace("head", "sel"): way for way in WAYS if "epoch" not in way}
 READING = {"out", "seed", "keep", "select_by", "labels", "rules", "best_epoch", "device", "data"}
 SCORING = READING - {"best_epoch"} | {"model", "dataset", "correlation"}
+PRESETS = """The presets: mini is the paper's recipe in miniature, with the control. quick is a
+shallower model, trained the modern way, and brief is three epochs of it. In strong the shortcut
+nearly always holds, and in complete always. paper is the authors' model and schedule."""
 
 
 def path(text: str) -> Path:
@@ -50,6 +53,7 @@ def parser(description: str, names: Iterable[str]) -> argparse.ArgumentParser:
 
 def main_parser() -> argparse.ArgumentParser:
     found = parser("Train a ViT with and without L_Div on a shortcut, and prune it.", FLAGS)
+    found.epilog = PRESETS
     add = found.add_argument_group("trained models").add_argument
     add("--export", type=path, metavar="FILE", help="write a pruned model from the run in --out")
     add("--method", help="whose model to export (default: the best on validation data)")

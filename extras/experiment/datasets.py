@@ -20,6 +20,7 @@ from .terminal import note, some
 
 CACHE, COLLAGES, InputError = data.CACHE, data.COLLAGES, data.InputError  # `load` hides `data`
 WATERBIRDS_URL = "https://nlp.stanford.edu/data/dro/waterbird_complete95_forest2water2.tar.gz"
+# As other projects record it. We have not checked it against the host.
 WATERBIRDS_SHA256 = "56c51b77f7d17283ac97003d973e9107e8af9ceebffcb0c8be14d024f846f951"
 
 

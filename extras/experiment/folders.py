@@ -171,7 +171,7 @@ def cached_rows(
     digest of all that the rows depend on, so it is never taken for other images or weights.
     """
 
-    def encode(pixels: Tensor) -> np.ndarray:
+    def encode(pixels: Tensor) -> np.ndarray:  # in float32: bfloat16 moves the tokens too far
         if trunk is None:
             return pixels.numpy()
         return trunk(pixels.to(next(trunk.parameters(), pixels).device) / 255).half().cpu().numpy()

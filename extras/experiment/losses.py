@@ -22,7 +22,7 @@ from .config import LOSSES, WEIGHTS, Config
 
 
 class Batch:
-    """A training step, for a `penalty(grads, batch)`. `grads` are of its first few images."""
+    """A training step, for a `penalty(grads, batch)`. `grads` are of its first `div_batch`."""
 
     def __init__(self, model: ViT, images: Tensor, labels: Tensor) -> None:
         self.model, self.images, self.labels = model, images, labels
@@ -47,7 +47,9 @@ class Batch:
 class Loss:
     """A penalty for `run(config, losses=...)`, when it needs more than the defaults.
 
-    `penalty(grads)` or `penalty(grads, batch)` returns one number, as a tensor.
+    `penalty(grads)` or `penalty(grads, batch)` returns one number, as a tensor. It trains anew at
+    every call, with `random`, NumPy and torch seeded. If it counts steps, keep the count in an
+    object: each model gets its own copy.
     """
 
     penalty: Callable[..., Tensor] | None

@@ -1,4 +1,11 @@
-"""What we keep on disk: its formats and their versions, whole writes, and a folder's lock."""
+"""What we keep on disk: its formats and their versions, whole writes, and a folder's lock.
+
+results.json     `Results`. A `method` is erm, div, erm-warmup or a loss's name
+seed0-erm.pt     `model` (the ViTConfig), `config`, `classes`, `weights`. Unfinished: .partial.pt
+an export        the same and `keep`, all under `pruned`
+mnist-cifar.npz  {train,test}_{digits,vehicles,digit_labels,vehicle_labels} in uint8, and `source`
+rows-v1-…        a folder's pixels (12 kB an image at 64 × 64) or tokens (197 kB with DINOv2-small)
+"""
 
 import hashlib
 import io

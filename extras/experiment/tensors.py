@@ -154,7 +154,9 @@ def dataset_of(
     name: str = "tensors",
     size: images.Size | None = None,
 ) -> data.Dataset:
-    """Each image is read once, now. `classes` and `attributes` give names to the numbers."""
+    """Images are PIL's, or tensors in bytes or in 0 to 1, with any number of channels. Each is read
+    once, now. `classes` and `attributes` give names to the numbers.
+    """
     sources = {"train": train, "val": val, "test": test}
     sources |= {} if id_test is None else {"id_test": id_test}
     size = None if size is None else images.sides(size)

@@ -50,6 +50,7 @@ STUDIES = {
     "mini": Study([MINI, SLOW], range(10), 0.5, MINI_PAIRS),
     "mini-tuning": Study([MINI | change for change in TRIED], range(100, 108), 3),
     "paper": paper.STUDY,
+    # In its stored runs, augmentation wraps shifted pixels round. The code pads with black.
     "quick": Study([REAL | dict(ceiling=True)], range(10), 1),
     "factors": Study([REAL], range(3), 0.2, probe=probes.with_fewer_labels),
     "strong": Study([STRONG, SAME_TIME, STRONG | REAL, LONG], range(10), 7, STRONG_PAIRS),
