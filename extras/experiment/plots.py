@@ -36,8 +36,8 @@ def marked(method: str) -> str:
 def attention_maps(model: ViT, split: data.Split) -> Tensor:
     """The class token's attention on the patches, (images, H, rows, columns)."""
     maps = []
-    for start in range(0, len(split), 4):  # few at a time: each head holds an N × N matrix
-        images = split.batch(slice(start, start + 4)).to(model.norm.weight.device)
+    for some in torch.arange(len(split)).split(fast.at_once(model)):
+        images = split.batch(some).to(model.norm.weight.device)
         maps.append(torch.cat(fast.recorded(model, images)[1]["attention"], dim=1).cpu())
     patches = torch.cat(maps)[:, :, 1:]
     fits = patches.shape[2] == np.prod(model.trunk.grid)  # an edit may add tokens or drop some

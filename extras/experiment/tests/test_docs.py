@@ -81,7 +81,8 @@ def test_every_link_and_flag_in_the_docs_exists():
     known = set(parser()._option_string_actions)
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         text = page.read_text(encoding="utf-8")
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        prose = re.sub(r"`[^`\n]*`", "", text)
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             path = Path(page.parent, target) if target else page
             assert path.exists(), f"{page.name}: {target}"
             titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M) if anchor else []
