@@ -78,7 +78,7 @@ def test_dfr_weighs_groups_equally_and_so_drops_the_shortcut():
 
 
 def test_what_sees_the_groups_raises_the_worst_one():
-    config = dv.configure(dim=32, depth=1, epochs=3, lr=4e-3, device="cpu")
+    config = dv.configure(preset="quick", dim=32, depth=1, epochs=5, lr=4e-3, device="cpu")
     dataset = data.shapes(0.9, 0)
     model, record = training.fit(run.methods(config, {})[0], dataset)
     rows = record["rows"] | probes.with_fewer_labels(model, dataset, 0)
