@@ -114,23 +114,25 @@ def fit(
                 about["generator"] = torch.get_rng_state()
                 store.write_checkpoint(unfinished, weights=weights, **state, **about)
 
-        scores, in_training = selection.Scores(model, dataset), fast.Outputs(model, seen)
-        history[0].pop("drawn", None)
-        rows = scores.on_validation(config) | selection.best_epochs(history, config.select_by)
-        rows["blind"] = scores.row(selection.blind(in_training, history[0].pop("early")))
-        rows["band"] = scores.row(selection.band(in_training))
-        return model, {
-            "method": method.name,
-            "seed": config.seed,
-            "lam": config.lam,
-            "seconds": sum(epoch["seconds"] for epoch in history),
-            "device": str(device),
-            "train": selection.by_class(seen).accuracy(in_training()),
-            "rows": rows,
-            "heads": scores.heads(),
-            "history": history,
-            "made_with": about.get("made_with", {}),
-        }
+        in_training = fast.Outputs(model, seen)
+
+    scores = selection.Scores(model, dataset)  # by the plain pass, as a stored model will be
+    history[0].pop("drawn", None)
+    rows = scores.on_validation(config) | selection.best_epochs(history, config.select_by)
+    rows["blind"] = scores.row(selection.blind(in_training, history[0].pop("early")))
+    rows["band"] = scores.row(selection.band(in_training))
+    return model, {
+        "method": method.name,
+        "seed": config.seed,
+        "lam": config.lam,
+        "seconds": sum(epoch["seconds"] for epoch in history),
+        "device": str(device),
+        "train": selection.by_class(seen).accuracy(in_training()),
+        "rows": rows,
+        "heads": scores.heads(),
+        "history": history,
+        "made_with": about.get("made_with", {}),
+    }
 
 
 def measured(model: ViT, dataset: data.Dataset, best_epoch: bool, history: list[Epoch]) -> Epoch:

@@ -197,7 +197,8 @@ def test_tensors_of_five_channels_work_to_the_end(tmp_path, monkeypatch):
         dv.main(flags(model="p.pt", predict="."))
 
 
-def test_attention_is_laid_out_as_the_patches_are_and_few_images_are_held_at_once():
+def test_attention_is_laid_out_as_the_patches_are_and_few_images_are_held_at_once(monkeypatch):
+    monkeypatch.setattr(fast, "at_once", lambda _: 4)
     model, sizes = small(image_size=(8, 10))[0].float(), []
     model.trunk.register_forward_pre_hook(lambda _, images: sizes.append(len(images[0])))
     split = data.Split(torch.rand(30, 3, 8, 10), torch.zeros(30))
