@@ -55,7 +55,7 @@ STUDIES = {
     "factors": Study([REAL], range(3), 0.2, probe=probes.with_fewer_labels),
     "strong": Study([STRONG, SAME_TIME, STRONG | REAL, LONG], range(10), 7, STRONG_PAIRS),
     "complete": Study([COMPLETE, COMPLETE | dict(dataset="shapes", depth=2)], range(5), 0.6),
-    "waterbirds": Study([BIRDS], range(5), 1.5, probe=probes.with_fewer_labels),
+    "waterbirds": Study([BIRDS], range(5), 2.2, probe=probes.with_fewer_labels),
 }
 
 
