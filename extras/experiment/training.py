@@ -36,6 +36,7 @@ def effective_rank(x: Tensor) -> float:
 def draws_random_numbers(method: Method, dataset: data.Dataset) -> bool:
     """Try a step. After an edit such as dropout, threads would share the one generator."""
     model = models.build(method, dataset)
+    check_short_cuts(model, method, dataset.train, dataset.train.batch(slice(4)))
     before, step = models.generators(), replace(method.config, epochs=1)
     list(dv.training(model, datasets.sample(dataset.train, 4), step, method.objective()))
     return models.generators() != before
@@ -46,6 +47,7 @@ def check_short_cuts(model: ViT, method: Method, split: data.Split, images: Tens
     if method.config.backbone:
         models.check_tokens(model, split)
     if method.name == "windows":
+        images = images.to(model.norm.weight.device)
         plain, ours = (partial(x, model.last) for x in (dv.Block.attention, fast.query_side))
         with fast.swapped([(model.last, "attention", plain)]):
             if not fast.agrees(model, [(model.last, "attention", ours)], images):

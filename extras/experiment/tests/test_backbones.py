@@ -132,4 +132,4 @@ def test_other_weights_are_noticed_and_predictions_are_the_tables(
     plain = dv.ViT.forward  # an edit that cached tokens would skip
     monkeypatch.setattr(dv.ViT, "forward", lambda m, x, *rest: plain(m, x.flip(1), *rest))
     with pytest.raises(SystemExit, match="do not give what model.images. gives"):
-        dv.main([*words, "--retrain"])
+        dv.main([*words, "--retrain", "--jobs", "2"])
