@@ -8,7 +8,7 @@ import torch
 
 import data
 import diversevit as dv
-from extras.experiment import run, training
+from extras.experiment import run, selection, training
 from extras.experiment.selection import Judge
 from extras.studies import __main__ as command
 from extras.studies import paper, probes, records
@@ -84,6 +84,10 @@ def test_what_sees_the_groups_raises_the_worst_one():
     rows = record["rows"] | probes.with_fewer_labels(model, dataset, 0)
     for name in ("factors", "factors_64", "dfr"):
         assert rows[name]["worst_group"] > rows["all"]["worst_group"] + 10
+    assert (
+        rows["factors"]["factors"]
+        == selection.factors(selection.Scores(model, dataset).val, Judge(dataset.val))["factors"]
+    )
 
 
 def stored_text():
