@@ -70,7 +70,8 @@ def record_of(study: Study, settings: Settings, results: store.Results, found: A
     figures: Settings = {
         f"{way}.{x}": round(row[x], 2) for way, row in rows.items() for x in columns
     }
-    for curve in ("l_erm", "rank") if study.draw else ():
+    figures |= {f"{way}.epoch": row["epoch"] for way, row in rows.items() if "epoch" in row}
+    for curve in ("l_erm", "val", "rank") if study.draw else ():
         figures[curve] = [round(epoch[curve], 4) for epoch in found["history"]]
     made = (
         f"{results['data']['source']} on {found['device']}, {found['made_with']['the precision']}"

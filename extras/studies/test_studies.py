@@ -15,6 +15,7 @@ from extras.studies import paper, probes, records
 from test_diversevit import source  # noqa: F401
 
 TINY = dict(dataset="mnist-cifar", dim=8, head_dim=4, depth=1, epochs=2, batch_size=20)
+TINY |= dict(best_epoch=True)
 ROOT = command.STORED.parents[1]
 
 
@@ -49,7 +50,9 @@ def test_a_study_is_the_commands_runs(first, source, tmp_path, monkeypatch, caps
     assert (
         figures[f"head.{shown}"] == div["rows"]["head"][shown] and f"head.{hidden}" not in figures
     )
-    assert figures["rank"] == pytest.approx([x["rank"] for x in div["history"]], abs=1e-4)
+    for curve in ("l_erm", "val", "rank"):
+        assert figures[curve] == pytest.approx([x[curve] for x in div["history"]], abs=1e-4)
+    assert figures["head_best_epoch.epoch"] == div["rows"]["head_best_epoch"]["epoch"]
     assert f"dfr.{shown}" in figures and (tmp_path / "tiny.png").exists()
 
 
