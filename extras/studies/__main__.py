@@ -37,6 +37,9 @@ TRIED += [
 ]
 
 REAL: Settings = dict(dataset="mnist-cifar")
+NO_STEM = REAL | dict(stem=False, schedule="constant", best_epoch=True, batch_size=80, div_batch=80)
+TRIED += [NO_STEM | dict(patch_size=16, depth=6, epochs=25, lr=1e-3)]
+TRIED += [NO_STEM | dict(patch_size=8, depth=3, epochs=20, lr=lr) for lr in (1e-3, 3e-3)]
 STRONG: Settings = dict(dataset="shapes", preset="strong", loss="eq6,on-data,scores")
 SAME_TIME = STRONG | dict(lr=2e-3, div_batch=10, epochs=24, loss="none")  # at ERM's best rate
 STRONG_PAIRS = (
@@ -48,7 +51,7 @@ BIRDS: Settings = dict(dataset="waterbirds", loss="eq6,on-data")
 
 STUDIES = {
     "mini": Study([MINI, SLOW], range(10), 0.5, MINI_PAIRS),
-    "mini-tuning": Study([MINI | change for change in TRIED], range(100, 108), 3),
+    "mini-tuning": Study([MINI | change for change in TRIED], range(100, 108), 6),
     "paper": paper.STUDY,
     # In its stored runs, augmentation wraps shifted pixels round. The code pads with black.
     "quick": Study([REAL | dict(ceiling=True)], range(10), 1),
