@@ -37,6 +37,8 @@ PRESETS: dict[str, Settings] = {
 }
 # What a preset changes for one data set alone.
 PRESETS_FOR: dict[tuple[str, str], Settings] = {
+    ("mini", "mnist-cifar"): dict(stem=False, mean=ViTConfig.mean, std=ViTConfig.std)
+    | dict(depth=3, epochs=12, lr=3e-3),
     ("strong", "shapes"): dict(correlation=0.99, epochs=12, augment=False)
     | dict(lr=4e-3, div_batch=50, lam=0.1),
     ("strong", "mnist-cifar"): dict(correlation=0.98, heads=8, lam=0.01),

@@ -16,17 +16,23 @@ from .records import Record, Study
 STORED = Path(__file__).parents[2] / "docs/results"
 
 MINI: Settings = dict(dataset="shapes", preset="mini")
-SLOW = MINI | dict(lr=3e-4, loss="none")
-MINI_PAIRS = (
-    ("Div - the control, all heads", (MINI, "div", "all"), (MINI, "erm-warmup", "all")),
-    ("Div - the control, Sel", (MINI, "div", "head"), (MINI, "erm-warmup", "head")),
-    ("Div - ERM at 3e-4, all heads", (MINI, "div", "all"), (SLOW, "erm", "all")),
-    ("Div - ERM at 3e-4, Sel", (MINI, "div", "head"), (SLOW, "erm", "head")),
-    *(
-        (f"Sel adds to {x}", (MINI, x, "head"), (MINI, x, "all"))
-        for x in ("erm", "div", "erm-warmup")
-    ),
-)
+REAL: Settings = dict(dataset="mnist-cifar")
+
+
+def miniature(mini: Settings, hours: float, **lower: Any) -> Study:
+    """Div against two simpler cures for ERM's stall: a warm-up, and a lower rate."""
+    slow = mini | lower
+    others = {"the control": (mini, "erm-warmup"), f"ERM at {lower['lr']}": (slow, "erm")}
+    pairs = [
+        (f"Div - {name}, {heads}", (mini, "div", way), (*other, way))
+        for name, other in others.items()
+        for way, heads in (("all", "all heads"), ("head", "Sel"))
+    ]
+    for x in ("erm", "div", "erm-warmup"):
+        pairs.append((f"Sel adds to {x}", (mini, x, "head"), (mini, x, "all")))
+    return Study([mini, slow], range(10), hours, tuple(pairs))
+
+
 TRIED: list[Settings] = [{}, dict(epochs=4), dict(dim=32), dict(epochs=8)]
 TRIED += [dict(epochs=8, **x) for x in (dict(patch_size=12), dict(patch_size=16), dict(dim=32))]
 TRIED += [dict(epochs=8, patch_size=12, dim=32), dict(epochs=4, div_batch=64)]
@@ -35,11 +41,11 @@ TRIED += [
     dict(epochs=6, head_dim=32, div_batch=64),
     dict(epochs=7, dim=32, head_dim=32, div_batch=64),
 ]
-
-REAL: Settings = dict(dataset="mnist-cifar")
 NO_STEM = REAL | dict(stem=False, schedule="constant", best_epoch=True, batch_size=80, div_batch=80)
 TRIED += [NO_STEM | dict(patch_size=16, depth=6, epochs=25, lr=1e-3)]
 TRIED += [NO_STEM | dict(patch_size=8, depth=3, epochs=20, lr=lr) for lr in (1e-3, 3e-3)]
+TRIED += [REAL | dict(epochs=epochs) for epochs in (8, 12, 20)]
+
 STRONG: Settings = dict(dataset="shapes", preset="strong", loss="eq6,on-data,scores")
 SAME_TIME = STRONG | dict(lr=2e-3, div_batch=10, epochs=24, loss="none")  # at ERM's best rate
 STRONG_PAIRS = (
@@ -50,7 +56,8 @@ COMPLETE = REAL | dict(preset="complete")
 BIRDS: Settings = dict(dataset="waterbirds", loss="eq6,on-data")
 
 STUDIES = {
-    "mini": Study([MINI, SLOW], range(10), 0.5, MINI_PAIRS),
+    "mini": miniature(MINI, 0.5, lr=3e-4, loss="none"),
+    "mini-real": miniature(MINI | REAL, 1.5, lr=1e-3),
     "mini-tuning": Study([MINI | change for change in TRIED], range(100, 108), 6),
     "paper": paper.STUDY,
     # In its stored runs, augmentation wraps shifted pixels round. The code pads with black.

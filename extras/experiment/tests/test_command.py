@@ -258,6 +258,15 @@ def test_on_shapes_the_command_runs_mini_with_its_control(
     )
 
 
+def test_on_real_images_mini_sees_pixels_as_the_paper_does_unless_given_a_stem():
+    def entrance(**settings):
+        config = dv.configure(dataset="mnist-cifar", **settings)
+        return config.stem, config.mean, config.std
+
+    assert entrance(preset="mini") == entrance(preset="paper") != entrance(preset="quick")
+    assert entrance(preset="mini", stem=True) == entrance(preset="quick")
+
+
 def test_a_given_warm_up_applies_to_every_method():
     def warmups(**settings):
         return [
