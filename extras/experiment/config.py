@@ -37,8 +37,7 @@ PRESETS: dict[str, Settings] = {
 }
 # What a preset changes for one data set alone.
 PRESETS_FOR: dict[tuple[str, str], Settings] = {
-    ("mini", "mnist-cifar"): dict(stem=False, mean=ViTConfig.mean, std=ViTConfig.std)
-    | dict(depth=3, epochs=12, lr=3e-3),
+    ("mini", "mnist-cifar"): dict(stem=False, depth=3, epochs=12, lr=3e-3),
     ("strong", "shapes"): dict(correlation=0.99, epochs=12, augment=False)
     | dict(lr=4e-3, div_batch=50, lam=0.1),
     ("strong", "mnist-cifar"): dict(correlation=0.98, heads=8, lam=0.01),
@@ -183,10 +182,11 @@ def configure(**settings: Any) -> Config:
     recipe = of(QUICK, Recipe()) | DATASETS.get(asked.dataset, {})
     if asked.dataset not in data.COLLAGES:  # a mirror image may belong to another class
         recipe |= {"augment": False} | (BACKBONE if (recipe | given).get("backbone") else {})
-    recipe |= PRESETS[asked.preset] | PRESETS_FOR.get((asked.preset, asked.dataset), {})
+    for_dataset = PRESETS_FOR.get((asked.preset, asked.dataset), {})
+    recipe |= PRESETS[asked.preset] | for_dataset
     recipe["mlp_dim"] = max(recipe["mlp_dim"] * (recipe | given)["dim"] // recipe["dim"], 1)
-    if "stem" in given:
-        recipe |= {x: getattr(QUICK if asked.stem else ViTConfig, x) for x in ("mean", "std")}
+    if (stem := (for_dataset | given).get("stem")) is not None:
+        recipe |= {x: getattr(QUICK if stem else ViTConfig, x) for x in ("mean", "std")}
     if "lam" in given and "eq6" not in asked.losses:
         recipe |= {WEIGHTS[name]: asked.lam for name in asked.losses if name in WEIGHTS}
     recipe["out"] = default_out(asked, given)
