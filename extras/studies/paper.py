@@ -9,6 +9,8 @@ Decides   Div less ERM with the warm-up, paired by seed. If its 95% interval lie
           of the gain. If neither, the seeds are too few. The other pairs only describe.
 """
 
+from math import log
+
 from matplotlib.figure import Figure
 
 from ..experiment.config import Settings
@@ -17,9 +19,11 @@ from .records import Record, Study, recipe
 COLD: Settings = dict(dataset="mnist-cifar", preset="paper", epochs=50, schedule="constant")
 COLD |= dict(bfloat16=False)
 WARM = COLD | dict(warmup=5)
-SEL = "head_best_epoch"
+SEL, ALL = "head_best_epoch", "all_best_epoch"
 CELLS = {"ERM": (COLD, "erm"), "Div": (COLD, "div")}
 CELLS |= {"ERM + warm-up": (WARM, "erm"), "Div + warm-up": (WARM, "div")}
+# The least cross-entropy of a model that reads only a cue that is right 9 times in 10.
+SHORTCUT_LOSS = -0.9 * log(0.9) - 0.1 * log(0.1)
 
 
 def draw(records: list[Record]) -> Figure:
@@ -27,18 +31,25 @@ def draw(records: list[Record]) -> Figure:
     figure = Figure(figsize=(11, 5), layout="constrained")
     columns = figure.subplots(2, 4, sharex=True, sharey="row").T
     for (name, cell), (above, below) in zip(CELLS.items(), columns, strict=True):
-        for record in records:
-            if (recipe(record["settings"]), record["method"]) == cell:
-                for axis, curve in ((above, "l_erm"), (below, "rank")):
-                    axis.plot(range(1, len(record["figures"][curve]) + 1), record["figures"][curve])
-        above.set(title=name, ylabel="training loss")
-        below.set(xlabel="epoch", ylabel="effective rank of x")
+        own = [x for x in records if (recipe(x["settings"]), x["method"]) == cell]
+        for record in own:
+            for axis, curve in ((above, "l_erm"), (below, "rank")):
+                values = record["figures"][curve]
+                axis.plot(range(1, len(values) + 1), values, color=f"C{record['seed']}")
+        above.axhline(SHORTCUT_LOSS, color="gray", linestyle=":", label="the shortcut alone")
+        above.set(title=f"{name} (n = {len(own)})")
+        below.set(xlabel="epoch")
+    columns[0, 0].set(ylabel="training cross-entropy")
+    columns[0, 1].set(ylabel="effective rank of x")
+    columns[0, 0].legend()
     return figure
 
 
 PAIRS = (
     ("Div - ERM with the warm-up, which decides", (COLD, "div", SEL), (WARM, "erm", SEL)),
+    ("The same with all heads", (COLD, "div", ALL), (WARM, "erm", ALL)),
     ("ERM with the warm-up - ERM", (WARM, "erm", SEL), (COLD, "erm", SEL)),
+    ("The same with all heads", (WARM, "erm", ALL), (COLD, "erm", ALL)),
 )
 # ERM, Div and the control come first.
 STUDY = Study([COLD, WARM | {"loss": "none"}, WARM], range(5), 27, PAIRS, draw=draw)
