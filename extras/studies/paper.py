@@ -1,12 +1,16 @@
-"""At full size, is the paper's gain the loss's, or a warm-up's? Fixed before the first run.
+"""At full size, is Div's gain diversity? Fixed before the first lossless run.
 
-Methods   ERM and Div, each with and without a warm-up of five epochs, all at rate 1e-3, in float32
-Model     `--preset paper` on MNIST-CIFAR, for the first 50 epochs, in which its rate is constant
-Seeds     0 to 4; 0 to 9 with a GPU
-Figure    OOD test accuracy with Sel, at the epoch and head that are best on validation images
-Decides   Div less ERM with the warm-up, paired by seed. If its 95% interval lies above 0, the loss
-          does more than a warm-up. If it lies below the paper's +5.7, a warm-up gives at least part
-          of the gain. If neither, the seeds are too few. The other pairs only describe.
+Methods   ERM, Div, ERM with a warm-up of five epochs, and the placebo. All have
+          rate 1e-3, in float32
+Model     `--preset paper` on MNIST-CIFAR, for the first 50 epochs, in which its
+          rate is constant
+Seeds     5 to 9. Seeds 0 to 4 were run on a copy that went through JPEG
+Figure    OOD test accuracy with Sel, at the epoch and head that are best on
+          validation images
+Decides   Div minus ERM with the warm-up, and Div minus the placebo, paired by seed.
+          If a 95% interval lies above 0, the loss does more than that control. If it
+          lies below the paper's +5.7, the control gives at least part of the gain.
+          If neither, the seeds are too few. The other pairs only describe.
 """
 
 from math import log
