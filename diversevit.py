@@ -1,22 +1,23 @@
-"""Learning Diverse Features in Vision Transformers (Nicolicioiu et al., 2023), with its equations.
+"""Learning Diverse Features in Vision Transformers (Nicolicioiu et al., 2023).
 
     1. The ViT    attention, and the heads that it is made of        Eq. 1, 2
     2. L_Div      each head's input gradient, and their overlap      Eq. 3 to 7
     3. Pruning, training, and Sel: which head to keep
-    4. Table 1    all of it together
+    4. Table 1    the settings that run, and all of it together
     5. The door   the way to the tool in extras/. Not part of the paper
 
-Axes: B images, N tokens (the class token first), D channels, H heads, d channels in one head.
+Axes: B images, N tokens (the class token first), D channels of a token,
+      H heads, d channels of a head, n tokens that ask a query.
 """
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -25,136 +26,187 @@ if not __package__:
     import data
 else:  # installed, the two files are one package
     from diversevit import data  # type: ignore[no-redef]
+if not hasattr(data, "COLLAGES"):
+    raise ImportError(f"{data} hides DiverseViT's data.py: rename it, or pip install")
 
-# 1. The ViT ---------------------------------------------------------------------------------------
+# 1. The ViT ---------------------------------------------------------------------------
 
 Keep = Sequence[int] | None  # the heads that stay, by number. None is all of them
-Seen = dict[str, Any] | None  # give a pass a dict, and it notes there what it saw on the way
+Seen = dict[str, Any] | None  # give a pass a dict, and it notes there what it saw
 
 
 @dataclass(frozen=True)
-class ViTConfig:  # the defaults are the paper's model
+class ViTConfig:
+    """The model's shape. The defaults are the paper's."""
+
     image_size: tuple[int, int] = (64, 32)
     patch_size: int = 4
     dim: int = 64  # D
     depth: int = 6
     heads: int = 4  # H
     head_dim: int = 64  # d
-    mlp_dim: int = 128
+    mlp_dim: int = 0  # 0 stands for twice D
     classes: int = 2
     channels: int = 3
-    stem: bool = False  # not in the paper: embed patches by stride-2 convolutions, to learn sooner
-    mean: tuple[float, ...] = (0.0,)  # pixels arrive in 0 to 1, and become (pixel - mean) / std
-    std: tuple[float, ...] = (1.0,)
+    stem: bool = False  # ours: convolutions before the patches, to learn sooner
+    mean: tuple[float, ...] = ()  # pixels in 0 to 1 become (pixel - mean) / std
+    std: tuple[float, ...] = ()  # if these are empty, only a stem's pixels are scaled
     qkv_bias: bool = False
     eps: float = 1e-5  # of the layer norms
-    residual: bool = False  # around the last attention layer: a path that pruning cannot cut
+    residual: bool = False  # around the last attention: a path that pruning cannot cut
+
+    def __post_init__(self) -> None:
+        data.whole(1, vars(self), "patch_size", "dim", "depth", "heads", "head_dim")
+        data.whole(0, vars(self), "mlp_dim")
+
+    def filled_in(self) -> "ViTConfig":
+        """With the fields that follow from others."""
+        mean, std = (0.5, 0.25) if self.stem else (0.0, 1.0)
+        return replace(
+            self,
+            mlp_dim=self.mlp_dim or 2 * self.dim,
+            mean=self.mean or (mean,),
+            std=self.std or (std,),
+        )
 
 
 class Block(nn.Module):
     """A transformer block: attention, then an MLP, each after a layer norm."""
 
-    def __init__(self, config: ViTConfig, last: bool = False) -> None:
+    def __init__(self, config: ViTConfig, residual: bool = True) -> None:
         super().__init__()
-        D, self.H, self.d, hidden = config.dim, config.heads, config.head_dim, config.mlp_dim
-        self.last, self.residual = last, config.residual or not last
-        self.norm1, self.norm2 = nn.LayerNorm(D, config.eps), nn.LayerNorm(D, config.eps)
-        self.q, self.k, self.v = (nn.Linear(D, self.H * self.d, config.qkv_bias) for _ in range(3))
-        self.out = nn.Linear(self.H * self.d, D)  # W_o
-        self.mlp = nn.Sequential(nn.Linear(D, hidden), nn.GELU(), nn.Linear(hidden, D))
+        D, H, d = config.dim, config.heads, config.head_dim
+        self.d = d
+        self.residual = residual
+        self.norm1 = nn.LayerNorm(D, config.eps)
+        self.norm2 = nn.LayerNorm(D, config.eps)
+        self.q = nn.Linear(D, H * d, config.qkv_bias)
+        self.k = nn.Linear(D, H * d, config.qkv_bias)
+        self.v = nn.Linear(D, H * d, config.qkv_bias)
+        self.out = nn.Linear(H * d, D)  # W_o
+        self.mlp = nn.Sequential(
+            nn.Linear(D, config.mlp_dim),
+            nn.GELU(),
+            nn.Linear(config.mlp_dim, D),
+        )
 
     def attention(self, x: Tensor, asking: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """Eq. 1: h_i = softmax(Q_i K_iᵀ / √d) V_i, for each of the n tokens in `asking`."""
+        """Eq. 1: h_i = softmax(Q_i K_iᵀ / √d) V_i. Returns each h_i and its softmax."""
+        queries = self.q(asking).split(self.d, dim=2)  # H of (B, n, d)
+        keys = self.k(x).split(self.d, dim=2)  # H of (B, N, d)
+        values = self.v(x).split(self.d, dim=2)  # H of (B, N, d)
         heads, weights = [], []
-        for i in range(self.H):
-            Q = self.project(self.q, asking, i)  # (B, n, d)
-            K, V = self.project(self.k, x, i), self.project(self.v, x, i)  # (B, N, d)
-            weights.append(torch.softmax(Q @ K.mT / math.sqrt(self.d), dim=-1))  # (B, n, N)
+        for i, (Q, K, V) in enumerate(zip(queries, keys, values, strict=True)):
+            weights.append(torch.softmax(Q @ K.mT / math.sqrt(self.d), dim=-1))
             heads.append(weights[i] @ V)  # (B, n, d): a weighted mean of the values
         return heads, weights
 
-    def project(self, linear: nn.Linear, x: Tensor, i: int) -> Tensor:
-        own = slice(i * self.d, (i + 1) * self.d)  # head i's channels of linear(x)
-        return F.linear(x, linear.weight[own], None if linear.bias is None else linear.bias[own])
-
-    def forward(self, tokens: Tensor, keep: Keep = None, seen: Seen = None) -> Tensor:
-        """Eq. 2: output = concat(h_1 … h_H) W_o, one linear map that mixes the heads."""
-        n = 1 if self.last else tokens.shape[1]  # the classifier reads the class token alone
+    def forward(
+        self, tokens: Tensor, keep: Keep = None, seen: Seen = None, n: int | None = None
+    ) -> Tensor:
+        """Eq. 2: output = concat(h_1 … h_H) W_o, for the first n tokens or for all."""
         x = self.norm1(tokens)  # (B, N, D)
-        heads, weights = self.attention(x, x[:, :n])
         if seen is not None:
-            seen.update(x=x, heads=heads, attention=weights)
-        y = self.out(torch.cat(heads if keep is None else prune(heads, keep), dim=2))  # (B, n, D)
-        y = y + tokens[:, :n] if self.residual else y
+            x.requires_grad_()  # for Eq. 3, even if the layers before it are frozen
+        heads, weights = self.attention(x, asking=x[:, :n])
+        if seen is not None:
+            seen.update(tokens=tokens, x=x, heads=heads, attention=weights)
+        if keep is not None:
+            heads = prune(heads, keep)
+        y = self.out(torch.cat(heads, dim=2))  # (B, n, D)
+        if self.residual:
+            y = y + tokens[:, :n]
         return y + self.mlp(self.norm2(y))
 
 
+def patch_embedding(config: ViTConfig) -> nn.Sequential:
+    """One linear map of each patch. Before it, a stem halves the image step by step."""
+    layers = nn.Sequential()
+    patch = config.patch_size
+    channels = config.channels
+    while config.stem and patch % 2 == 0:
+        patch //= 2
+        wider = max(config.dim // patch, 1)
+        layers.append(nn.Conv2d(channels, wider, 3, stride=2, padding=1, bias=False))
+        layers.append(nn.BatchNorm2d(wider))
+        layers.append(nn.ReLU(inplace=True))
+        channels = wider
+    layers.append(nn.Conv2d(channels, config.dim, patch, stride=patch))
+    return layers
+
+
 class Trunk(nn.Module):
-    """Everything before the last block: images (B, C, height, width) to tokens (B, N, D)."""
+    """All before the last block: images (B, C, height, width) to tokens (B, N, D)."""
 
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
-        self.config, D, patch, width = config, config.dim, config.patch_size, config.channels
-        self.embed = nn.Sequential()
-        while config.stem and patch % 2 == 0:
-            patch //= 2
-            conv = nn.Conv2d(width, width := max(D // patch, 1), 3, stride=2, padding=1, bias=False)
-            self.embed.extend([conv, nn.BatchNorm2d(width), nn.ReLU(inplace=True)])
-        self.embed.append(nn.Conv2d(width, D, patch, stride=patch))  # one linear map of each patch
+        self.config = config
         self.grid = [math.ceil(side / config.patch_size) for side in config.image_size]
-        self.cls = nn.Parameter(torch.randn(1, 1, D))
-        self.position = nn.Parameter(torch.randn(1, 1 + math.prod(self.grid), D))
-        self.blocks = nn.Sequential(*(Block(config) for _ in range(config.depth - 1)))
+        N = 1 + math.prod(self.grid)
+        self.embed = patch_embedding(config)
+        self.cls = nn.Parameter(torch.randn(1, 1, config.dim))
+        self.position = nn.Parameter(torch.randn(1, N, config.dim))
+        self.blocks = nn.Sequential(*[Block(config) for _ in range(config.depth - 1)])
         self.mean = nn.Buffer(torch.tensor(config.mean).view(-1, 1, 1))
         self.std = nn.Buffer(torch.tensor(config.std).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        if images.shape[2:] != tuple(self.config.image_size) or not images.is_floating_point():
-            raise data.InputError(f"Expected a batch of {self.config.image_size} floats in 0 to 1")
-        below, right = (-side % self.config.patch_size for side in self.config.image_size)
-        images = F.pad((images - self.mean) / self.std, (0, right, 0, below))  # to whole patches
-        patches = self.embed(images).flatten(2).transpose(1, 2)  # (B, N - 1, D)
-        tokens = torch.cat([self.cls.expand(images.shape[0], 1, -1), patches], dim=1)
-        return self.blocks(tokens + self.position)
+        size = tuple(self.config.image_size)
+        if images.shape[2:] != size or not images.is_floating_point():
+            raise data.InputError(f"Expected a batch of {size} floats in 0 to 1")
+        images = (images - self.mean) / self.std
+        below, right = [-side % self.config.patch_size for side in size]
+        images = F.pad(images, (0, right, 0, below))  # to whole patches
+        patches = self.embed(images).flatten(2).mT  # (B, N - 1, D)
+        cls = self.cls.expand(images.shape[0], 1, -1)
+        tokens = torch.cat([cls, patches], dim=1) + self.position
+        return self.blocks(tokens)
 
 
 class ViT(nn.Module):
-    """`model(images)` gives logits, and `model(images, keep=[2])` those of head 2 alone."""
+    """`model(images)` gives logits, and `model(images, keep=[2])` those of head 2."""
 
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
-        self.config, self.classes = config, [str(i) for i in range(config.classes)]
+        self.config = config = config.filled_in()
+        self.classes = [str(i) for i in range(config.classes)]
         self.trunk = Trunk(config)
-        self.last = Block(config, last=True)  # L_Div and pruning act on this block's heads
+        self.last = Block(config, config.residual)  # L_Div and pruning act on its heads
         self.norm = nn.LayerNorm(config.dim, config.eps)
         self.classifier = nn.Linear(config.dim, config.classes)
 
     def forward(self, images: Tensor, keep: Keep = None, seen: Seen = None) -> Tensor:
-        """The one way from images to logits: every loss and every score comes through here."""
+        """The one way from images to logits."""
         tokens = self.trunk(images)  # (B, N, D)
-        features = self.norm(self.last(tokens, keep, seen)[:, 0])  # (B, D), of the class token
+        # The classifier reads the class token alone, so no other need ask a query.
+        pooled = self.last(tokens, keep, seen, n=1)[:, 0]  # (B, D)
+        features = self.norm(pooled)
         if seen is not None:
             seen.update(features=features)
         return self.classifier(features)
 
     def features(self, images: Tensor, keep: Keep = None) -> Tensor:
-        self(images, keep, seen := dict[str, Tensor]())
+        """What the classifier reads, (B, D)."""
+        seen: dict[str, Any] = {}
+        self(images, keep, seen)
         return seen["features"]
 
     @staticmethod
-    def from_pretrained(name_or_folder: Any, **changes: Any) -> "ViT":
-        return data.tool("pretrained").from_pretrained(name_or_folder, **changes)
+    def from_pretrained(name_or_folder: str | Path, **changes: Any) -> "ViT":
+        return data.tool().from_pretrained(name_or_folder, **changes)
 
 
-# 2. L_Div -----------------------------------------------------------------------------------------
+# 2. L_Div -----------------------------------------------------------------------------
 
 
 def by_head(logits: Tensor, heads: list[Tensor], x: Tensor) -> Tensor:
-    """Eq. 3: ∇x = ∂p*/∂x says which changes to x, an attention's input, move the top logit p*.
-    Eq. 4: ∇x_i = (∂p*/∂h_i)(∂h_i/∂x) is the part that flows through head i. The parts sum to ∇x.
+    """Each head's gradient at x, the input of an attention layer. (B, H, N, D).
+
+    Eq. 3: ∇x = ∂p*/∂x says which changes to x move the top logit p*.
+    Eq. 4: ∇x_i = (∂p*/∂h_i)(∂h_i/∂x) is the part of it that flows through head i.
     """
     top = logits.max(dim=1).values.sum()  # each image's p* depends on its own x alone
-    # create_graph makes these gradients differentiable, so that a loss on them trains the weights.
+    # With create_graph, a loss on these gradients can train the weights.
     at_heads = torch.autograd.grad(top, heads, create_graph=True)  # ∂p*/∂h_i
     grads = []
     for head, at_head in zip(heads, at_heads, strict=True):
@@ -163,178 +215,374 @@ def by_head(logits: Tensor, heads: list[Tensor], x: Tensor) -> Tensor:
     return torch.stack(grads, dim=1)
 
 
+@contextmanager
+def full_gradients(images: Tensor) -> Iterator[None]:
+    """Whatever the caller has set, Eq. 4 needs autograd, and more than 16 bits."""
+    with torch.inference_mode(False), torch.autocast(images.device.type, enabled=False):
+        yield
+
+
 def head_gradients(model: ViT, images: Tensor) -> tuple[Tensor, Tensor]:
-    """One pass: its logits, and Eq. 4 at the last block, (B, H, N, D)."""
-    if not model.last.norm1.weight.requires_grad:  # or autograd would not follow a frozen model's x
-        images = images.detach().requires_grad_()
-    seen: dict[str, Any] = {}
-    with torch.enable_grad(), torch.autocast(images.device.type, enabled=False):  # ∇x_i is tiny
+    """One pass: its logits, and Eq. 4 at the last block."""
+    if not isinstance(model, ViT) or model._compiled_call_impl:
+        raise data.InputError("Eq. 4 needs the ViT itself, not wrapped or compiled")
+    with full_gradients(images):
+        seen: dict[str, Any] = {}
         logits = model(images, seen=seen)
         return logits, by_head(logits, seen["heads"], seen["x"])
 
 
 def cosines(grads: Tensor) -> Tensor:
-    """Eq. 5: c_nij, the cosine between ∇x_i and ∇x_j at token n, (B, N, H, H).
+    """Eq. 5: c_nij, the cosine between ∇x_i and ∇x_j at token n. (B, N, H, H).
 
-    It is ±1 where two heads respond to the same change of that token, and 0 at right angles.
+    It is ±1 where two heads respond to the same change, and 0 at right angles.
     """
-    grads = grads.float() if grads.dtype == torch.float16 else grads  # where the floor would be 0
-    units = F.normalize(grads, dim=3, eps=1e-12).transpose(1, 2)  # (B, N, H, D), of length 1
+    if grads.dtype == torch.float16:  # in which eps would be 0
+        grads = grads.float()
+    units = F.normalize(grads, dim=3, eps=1e-12).transpose(1, 2)  # (B, N, H, D)
     return units @ units.mT
 
 
 def diversity_loss(grads: Tensor) -> Tensor:
-    """Eq. 6: L_Div = (1/N) Σ_{i≠j} Σ_n c_nij², how much the heads overlap. A mean over images."""
+    """Eq. 6: L_Div = (1/N) Σ_{i≠j} Σ_n c_nij², as a mean over the images."""
     other_heads = 1 - torch.eye(grads.shape[1], device=grads.device)
     return (cosines(grads).square() * other_heads).sum(dim=(2, 3)).mean()
 
 
-def objective(model: ViT, images: Tensor, labels: Tensor, recipe: "Recipe") -> tuple[Tensor, ...]:
-    """Eq. 7: L = L_ERM + λ L_Div. Be right, with heads that differ. Returns L and L_ERM."""
-    logits, grads = head_gradients(model, images) if recipe.lam else (model(images), None)
-    l_erm = F.cross_entropy(logits, labels)
-    l_div = 0 if grads is None else diversity_loss(grads[: recipe.div_batch])
-    return l_erm + recipe.lam * l_div, l_erm
+def objective(
+    model: ViT, images: Tensor, labels: Tensor, recipe: "Recipe"
+) -> tuple[Tensor, Tensor]:
+    """Eq. 7: L = L_ERM + λ L_Div. Be right, with heads that differ. Gives L, L_ERM."""
+    with full_gradients(images):
+        seen: dict[str, Any] = {}
+        logits = model(images, seen=seen)
+        l_erm = F.cross_entropy(logits, labels)
+        if recipe.lam == 0:  # this is ERM: plain training
+            return l_erm, l_erm
+        grads = by_head(logits, seen["heads"], seen["x"])
+        l_div = diversity_loss(grads[: recipe.div_batch])
+        return l_erm + recipe.lam * l_div, l_erm
 
 
-# 3. Pruning, training and Sel ---------------------------------------------------------------------
+# 3. Pruning, training and Sel ---------------------------------------------------------
 
 
 def prune(heads: list[Tensor], keep: Sequence[int]) -> list[Tensor]:
-    """At test time, zero the heads not in `keep`. Scale the rest so that their sum stays as big."""
-    H, kept = len(heads), np.asarray(keep)
-    if kept.ndim != 1 or kept.dtype.kind != "i" or len(set(kept) & set(range(H))) < len(kept):
-        raise data.InputError(f"keep must list heads from 0 to {H - 1}, each once, not {keep!r}")
-    return [head * (H / len(kept) if i in kept else 0) for i, head in enumerate(heads)]
+    """Zero the heads not in `keep`. Scale the rest, so that the sum stays as big."""
+    H = len(heads)
+    kept = data.head_numbers(keep, H)
+    scales = [H / len(kept) if i in kept else 0 for i in range(H)]
+    return [scale * head for scale, head in zip(scales, heads, strict=True)]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train. ERM, which is plain training, and Div differ in `lam` alone."""
+    """How to train. ERM and Div differ in `lam` alone."""
 
     seed: int = 0
     epochs: int = 16
     batch_size: int = 100
     lr: float = 2e-3  # the highest learning rate
     decay: float = 0.05  # weight decay
-    schedule: str = "cycle"  # the rate rises and falls; or the paper's "steps"; or "constant"
-    warmup: float = 0.0  # the epochs over which the rate rises from 0 to the schedule's
+    schedule: str = "cycle"  # see `learning_rate`
+    warmup: float = 0.0  # the epochs over which the rate rises from 0
     augment: bool = True
     lam: float = 0.1  # λ in Eq. 7
     div_batch: int = 10  # how many images of each batch estimate L_Div
+    div_until: float = 1.0  # the share of training in which L_Div acts
+    tuned_lr: float = 0.0  # the rate of our control, "ERM, tuned". 0 leaves it out
+
+    def __post_init__(self) -> None:
+        data.whole(0, vars(self), "seed")
+        data.whole(1, vars(self), "epochs", "batch_size", "div_batch")
+        data.up_to(math.inf, vars(self), "lr", "decay", "warmup", "lam", "tuned_lr")
+        data.up_to(1, vars(self), "div_until")
+        learning_rate(self, done=0)  # which names an unknown schedule
 
 
 def learning_rate(recipe: Recipe, done: float) -> float:
     """The rate when a share `done` of training lies behind."""
-    cycle = max(min(0.04 + done / 0.25, (1 - done) / 0.75, 1), 0)
-    steps = 0.1 ** ((done >= 0.7) + (done >= 0.8))
-    warm = min(done * recipe.epochs / recipe.warmup, 1) if recipe.warmup else 1
-    return recipe.lr * {"cycle": cycle, "steps": steps, "constant": 1}[recipe.schedule] * warm
+    if recipe.schedule == "steps":  # the paper's: a tenth at 70%, and again at 80%
+        share = 1 if done < 0.7 else 0.1 if done < 0.8 else 0.01
+    elif recipe.schedule == "cycle":  # up for a quarter of training, then down to 0
+        share = min(0.04 + done / 0.25, 1, (1 - done) / 0.75)
+    elif recipe.schedule == "constant":
+        share = 1
+    else:
+        known = "cycle, steps or constant"
+        raise data.InputError(f"schedule must be {known}, not {recipe.schedule!r}")
+    epoch = done * recipe.epochs
+    if epoch < recipe.warmup:
+        share *= epoch / recipe.warmup
+    return recipe.lr * share
+
+
+def adamw(model: nn.Module, recipe: Recipe) -> torch.optim.AdamW:
+    return torch.optim.AdamW(model.parameters(), weight_decay=recipe.decay, fused=True)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
 
 
 def training(
-    model: ViT, split: data.Split, recipe: Recipe, loss: Any = objective, resume: Any = None
+    model: ViT,
+    split: data.Split,
+    recipe: Recipe,
+    loss: Callable[..., tuple[Tensor, Tensor]] = objective,
+    optimizer: torch.optim.Optimizer | None = None,
+    start: int = 0,
 ) -> Iterator[float]:
-    """Descend on Eq. 7. Loop over this: it pauses after each epoch, with that epoch's L_ERM."""
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=recipe.decay, fused=True)
-    device, B = model.norm.weight.device, min(recipe.batch_size, len(split))
-    split, steps = split.to(device), len(split) // B  # the rest wait for the next shuffle
-    for epoch in range(resume(optimizer) if resume else 0, recipe.epochs):  # the tool can resume
+    """Descend on Eq. 7. Loop over this: it pauses after each epoch, with its L_ERM.
+
+    To go on after a stop, give the `optimizer` and the epoch at which to `start`.
+    """
+    optimizer = optimizer or adamw(model, recipe)
+    device = device_of(model)
+    split = split.to(device)
+    B = min(recipe.batch_size, len(split))
+    steps = len(split) // B  # the images left over wait for the next shuffle
+    for epoch in range(start, recipe.epochs):
         generator = torch.Generator().manual_seed(recipe.seed * 100_003 + epoch)
         order = torch.randperm(len(split), generator=generator).to(split.labels.device)
         l_erms = []
         model.train()
-        for step, batch in enumerate(order[: steps * B].split(B), start=epoch * steps):
-            images = split.batch(batch, augment=generator if recipe.augment else None).to(device)
-            optimizer.param_groups[0]["lr"] = learning_rate(recipe, step / (recipe.epochs * steps))
+        for step in range(steps):
+            done = (epoch * steps + step) / (recipe.epochs * steps)
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(recipe, done)
+            if recipe.lam and done >= recipe.div_until:
+                recipe = replace(recipe, lam=0)
+
+            batch = order[step * B : (step + 1) * B]
+            images = split.batch(batch).to(device)
+            labels = split.labels[batch].to(device)
+            if recipe.augment:
+                images = data.augmented(images, generator)
+
             optimizer.zero_grad()
-            total, l_erm = loss(model, images, split.labels[batch].to(device), recipe)
+            total, l_erm = loss(model, images, labels, recipe)
             total.backward()
             optimizer.step()
             l_erms.append(l_erm.detach())
-        if not math.isfinite(mean := torch.stack(l_erms).mean().item()):
-            raise FloatingPointError("The loss turned NaN. Try a lower lr or lam")
         model.eval()
+        mean = torch.stack(l_erms).mean().item()
+        if not math.isfinite(mean):
+            raise FloatingPointError("The loss turned NaN. Try a lower lr or lam")
         yield mean
 
 
-@torch.no_grad()
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for a while, so that batch norm learns nothing from what is scored."""
+    modes = {layer: layer.training for layer in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode
+
+
 def predict(model: ViT, split: data.Split, keep: Keep = None) -> Tensor:
     """The logits of every image of a split."""
-    batches = (split.batch(slice(i, i + 100)) for i in range(0, len(split), 100))
-    return torch.cat([model(images.to(model.norm.weight.device), keep) for images in batches]).cpu()
+    device = device_of(model)
+    with torch.no_grad(), evaluating(model):
+        logits = [model(images.to(device), keep) for images in split.batches()]
+    return torch.cat(logits).cpu()
 
 
-def select_head(alone: list[Tensor], val: data.Split) -> int:
-    """Sel: the head whose logits alone do best on labelled OOD images. So Sel is an oracle."""
-    return max(range(len(alone)), key=lambda i: val.accuracy(alone[i]))
+def select_heads(alone: list[Tensor], val: data.Split) -> list[int]:
+    """Sel: keep the head whose logits alone do best on labelled OOD images.
+
+    Training had no such labels, so Sel is called an oracle.
+    """
+    ranked = sorted(range(len(alone)), key=lambda i: -val.accuracy(alone[i]))
+    return ranked[:1]
 
 
-# 4. Table 1 ---------------------------------------------------------------------------------------
-
-# MINI is the paper's recipe in miniature. QUICK is shallower and trained the modern way.
-QUICK = ViTConfig(patch_size=8, stem=True, mean=(0.5,), std=(0.25,), depth=2, head_dim=16)
-MINI = replace(QUICK, depth=6, head_dim=64)
-PLAIN_ADAM = Recipe(lr=1e-3, decay=0.0, schedule="steps", augment=False, lam=6.25)
-MINI_RECIPE = replace(PLAIN_ADAM, epochs=5, batch_size=64, div_batch=32)
-
-
-def control(recipe: Recipe) -> Recipe:
-    """Ours, not the paper's: ERM with a warm-up. Is steadier training all that L_Div gives?"""
-    return replace(recipe, lam=0, warmup=recipe.warmup or recipe.epochs / 5)
+def shape_for(dataset: data.Dataset, shape: ViTConfig) -> ViTConfig:
+    """The same model, for these images and classes."""
+    _, channels, height, width = dataset.train.batch(slice(1)).shape
+    classes = len(dataset.classes)
+    return replace(
+        shape, image_size=(height, width), channels=channels, classes=classes
+    )
 
 
-def fit(dataset: data.Dataset, shape: ViTConfig, recipe: Recipe, device: str) -> data.Run:
-    """Train one model, choose its head on validation images, and score it on test images."""
-    torch.manual_seed(recipe.seed)  # every method starts from the same weights
-    model, val, history = ViT(shape).to(device), dataset.val, []
-    for l_erm in training(model, dataset.train, recipe):
-        l_div = diversity_loss(head_gradients(model, val.batch(slice(32)).to(device))[1]).item()
-        history.append({"l_erm": l_erm, "l_div": l_div, "val": val.accuracy(predict(model, val))})
-    alone = [predict(model, val, [i]) for i in range(shape.heads)]
-    shortcut = data.Split(val.inputs, val.labels if val.spurious is None else val.spurious)
-    cues = [(val.accuracy(logits), shortcut.accuracy(logits)) for logits in alone]
-    pruned = partial(predict, model, keep=[select_head(alone, val)])
-    rows = {"all": dataset.scores(partial(predict, model)), "head": dataset.scores(pruned)}
-    return data.Run(rows, model, history, cues)
+def fit(
+    dataset: data.Dataset,
+    model: ViT | ViTConfig,
+    recipe: Recipe,
+    device: str | torch.device = "cpu",
+    after_epoch: Callable[[dict[str, float]], None] | None = None,
+    **options: Any,
+) -> data.Run:
+    """Train a model, choose its head on validation images, score it on test images.
+
+    `options`, such as another `loss`, go to `training`.
+    """
+    if isinstance(model, ViTConfig):
+        torch.manual_seed(recipe.seed)  # every method starts from the same weights
+        model = ViT(shape_for(dataset, model))
+    model.to(device)
+    model.classes = dataset.classes
+    val = dataset.val
+
+    history = []
+    for l_erm in training(model, dataset.train, recipe, **options):
+        _, grads = head_gradients(model, val.batch(slice(32)).to(device))
+        l_div = diversity_loss(grads).item()
+        accuracy = val.accuracy(predict(model, val))
+        history.append({"l_erm": l_erm, "l_div": l_div, "val": accuracy})
+        if after_epoch:
+            after_epoch(history[-1])
+
+    alone = [predict(model, val, [i]) for i in range(model.config.heads)]
+    keep = select_heads(alone, val)
+    rows = {
+        "all": dataset.scores(lambda split: predict(model, split)),
+        "head": dataset.scores(lambda split: predict(model, split, keep)),
+    }
+    cues = [val.cues(logits) for logits in alone]
+    return data.Run(rows, keep, model, history, cues)
 
 
+# 4. Table 1 ---------------------------------------------------------------------------
+
+CORRELATION = 0.9  # how often the shortcut gives the label in training
+
+# `mini` runs on `shapes`: the paper's recipe in miniature, at a rate too high for ERM.
+MINI_MODEL = ViTConfig(patch_size=8, stem=True, depth=2, head_dim=16)
+MINI_RECIPE = Recipe(
+    epochs=5,
+    batch_size=64,
+    lr=7e-3,
+    decay=0.0,
+    schedule="steps",
+    augment=False,
+    lam=6.25,
+    div_batch=16,
+    tuned_lr=2.5e-3,
+)
+# `quick` runs on other images: longer, and trained the modern way.
+QUICK_MODEL = ViTConfig(patch_size=8, stem=True, depth=2, head_dim=16)
+QUICK_RECIPE = Recipe()
+
+
+def methods(recipe: Recipe) -> dict[str, Recipe]:
+    """What the table compares."""
+    erm = replace(recipe, lam=0)
+    found = {"ERM": erm, "Div": recipe}
+    if recipe.tuned_lr:  # ours: does a well-chosen rate do as much as L_Div?
+        found["ERM, tuned"] = replace(erm, lr=recipe.tuned_lr, schedule="cycle")
+    return found
+
+
+def settings_for(name: str, changes: dict[str, Any]) -> tuple[ViTConfig, Recipe]:
+    """The model and the recipe that run on a collage, with some fields changed."""
+    if name == "shapes":
+        shape, recipe = MINI_MODEL, MINI_RECIPE
+    else:
+        shape, recipe = QUICK_MODEL, QUICK_RECIPE
+    for field, value in changes.items():
+        if field in ("image_size", "channels", "classes"):
+            raise data.InputError(f"{field} is taken from the images")
+        elif field in vars(shape):
+            shape = replace(shape, **{field: value})
+        elif field in vars(recipe):
+            recipe = replace(recipe, **{field: value})
+        else:
+            raise data.InputError(f"There is no setting {field!r}")
+    return shape, recipe
+
+
+def best_device() -> str:
+    if not torch.cuda.is_available():
+        return "cpu"
+    try:
+        torch.ones(1, device="cuda").item()
+    except RuntimeError as error:  # as on a GPU that this torch has no kernels for
+        print(f"Using the CPU, since the GPU says: {str(error).splitlines()[0]}")
+        return "cpu"
+    return "cuda"
+
+
+@torch.random.fork_rng(devices=[])  # the caller's random numbers go on as before
 def table_1(
-    name: str = "shapes", cache: Any = data.CACHE, seed: int = 0, seeds: int = 1, **changes: Any
+    name: str = "shapes",
+    cache: str | Path = data.CACHE,
+    seed: int = 0,
+    seeds: int = 1,
+    correlation: float = CORRELATION,
+    device: str | None = None,
+    **changes: Any,
 ) -> dict[str, list[data.Run]]:
-    """Print the paper's table. `changes` are fields of ViTConfig and Recipe, or the `device`."""
-    device = changes.pop("device", None) or ("cuda" if torch.cuda.is_available() else "cpu")
-    shape, div = (MINI, MINI_RECIPE) if name == "shapes" else (QUICK, Recipe())
-    shape = replace(shape, **{k: changes.pop(k) for k in vars(shape) if k in changes})
-    recipes = {"ERM": replace(div := replace(div, **changes), lam=0), "Div": div}
-    recipes |= {"ERM + warm-up": control(div)} if name == "shapes" else {}
-    runs: dict[str, list[data.Run]] = {method: [] for method in recipes}
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # their number changes the rounding, which training magnifies
+    """Print the paper's table. `changes` are fields of ViTConfig and Recipe."""
+    data.whole(1, {"seeds": seeds}, "seeds")
+    shape, recipe = settings_for(name, {"seed": seed, **changes})
+    device = device or best_device()
+    runs: dict[str, list[data.Run]] = {method: [] for method in methods(recipe)}
+    print(f"Training {seeds * len(runs)} models on {device}. Their OOD accuracy:")
     for each in range(seed, seed + seeds):
-        dataset = data.COLLAGES[name](0.9, each, cache)
-        shape = replace(shape, image_size=dataset.train.picture(0).shape[:2])
-        for method, recipe in recipes.items():
-            print(f"Seed {each}: training {method} on {device}")
-            runs[method].append(fit(dataset, shape, replace(recipe, seed=each), device))
-    torch.set_num_threads(threads)
-    print(f"\n{dataset.source}\n{'Test accuracy in %':22}{'ID':14}{'OOD':14}worst group")
-    form = "{:.1f} ± {:.1f}" if seeds > 1 else "{:.1f}"  # the mean, and the standard deviation
-    for way, suffix in (("all", ""), ("head", " + Sel")):
-        for method, own in runs.items():
-            columns = np.array([list(run.rows[way].values()) for run in own]).T
-            cells = [form.format(x.mean(), x.std(ddof=seeds > 1)) for x in columns]
-            print(f"{method + suffix:22}" + "".join(cell.ljust(14) for cell in cells))
+        dataset = data.make(name, correlation, each, cache)
+        for method, own in methods(replace(recipe, seed=each)).items():
+            run = fit(dataset, shape, own, device)
+            runs[method].append(run)
+            print(f"Seed {each}, {method}: {run}", flush=True)
+
+    print(f"\n{dataset.source}, with a shortcut that holds in {correlation:.0%}")
+    rates = {method: own.lr for method, own in methods(recipe).items()}
+    print(data.table(runs, rates))
+    print(READING)
+    if recipe.tuned_lr and recipe.lr >= MINI_RECIPE.lr:
+        print(RATES)
     return runs
 
 
-# 5. The door --------------------------------------------------------------------------------------
+READING = """
+The shortcut holds in ID images, as in training, and is no help in OOD images: a model
+that takes it has a high ID, an OOD near chance, and a worst group near 0.
+Sel keeps the one head that does best on labelled OOD validation images, and so gains
+where one head did not take the shortcut."""
+RATES = """\
+ERM and Div share a rate that is too high for ERM, which stalls on the shortcut;
+"ERM, tuned" is our control, with a rate and a schedule that suit it."""
 
-DOOR = dict(configure="config", run="run", table="table", main="cli", load_model="models")
-DOOR |= dict(Loss="losses", Batch="losses", draw_method="diagram", explore="page", exercises="cli")
-__all__ = ["ViT", "ViTConfig", "Recipe", "head_gradients", "diversity_loss", "prune", "table_1"]
-__all__ += ["data", *(DOOR if data.HAS_TOOL else ())]
-__getattr__ = partial(data.fetch, DOOR)  # each of these names comes from its module in the tool
+
+def first_run() -> None:
+    """What `python diversevit.py` does."""
+    settings: dict[str, Any] = {"name": "shapes", "seeds": 3}
+    runs = table_1(**settings)
+    folder = Path("runs/first-run")
+    folder.mkdir(parents=True, exist_ok=True)
+    data.draw_runs(runs).savefig(folder / "figure-2.png")
+    print(f"\nWhat each head reads: {folder / 'figure-2.png'}")
+    if data.HAS_TOOL:
+        data.tool().keep_runs(runs, folder, **settings)
+
+
+# 5. The door --------------------------------------------------------------------------
+
+TOOL = ["configure", "run", "sweep", "table", "main", "load_model", "explore"]
+TOOL += ["Loss", "Batch", "draw_method", "exercises"]
+__all__ = ["ViT", "ViTConfig", "Recipe", "data", "table_1"]
+__all__ += ["head_gradients", "diversity_loss", "prune"]
+if data.HAS_TOOL:
+    __all__ += TOOL
+if TYPE_CHECKING:  # in a clone, and when installed
+    from diversevit.extras.experiment.api import *  # noqa: F403
+    from extras.experiment.api import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    if name not in TOOL:
+        raise AttributeError(f"diversevit has no {name!r}")
+    return getattr(data.tool(), name)
+
 
 if __name__ == "__main__":
-    data.tool("cli").main() if data.HAS_TOOL or sys.argv[1:] else table_1(seeds=3)
+    if sys.argv[1:]:
+        data.tool().main()
+    else:
+        first_run()

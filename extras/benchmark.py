@@ -1,48 +1,53 @@
-"""The time of the command's training step, against the equations as the paper writes them."""
+"""The time of a training step: Eq. 1 taken literally, the two files, and the tool."""
 
 import argparse
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 import diversevit as dv
+from diversevit import Keep, Seen
 
-from .experiment import devices, fast, models, terminal
-from .experiment.config import Config, configure
+from .experiment import terminal
+from .experiment.methods import losses
+from .experiment.methods.graphs import Graphed
+from .experiment.runs import devices, models
+from .experiment.settings.config import Config
+from .experiment.settings.presets import configure
+
+
+class EveryQuery(dv.ViT):
+    """Every token asks a query in the last block too."""
+
+    def forward(self, images: Tensor, keep: Keep = None, seen: Seen = None) -> Tensor:
+        tokens = self.last(self.trunk(images), keep, seen)
+        return self.classifier(self.norm(tokens[:, 0]))
 
 
 def step(config: Config, form: str) -> Callable[[], Tensor]:
-    """A forward and backward pass on noise, which returns the weights' gradients. The `form` is:
-
-    literal  every token asks a query in the last block too, as in Eq. 1, and all in float32
-    plain    the two files
-    fast     the command, with its short cuts
-    """
+    """A forward and backward pass on noise. It returns the weights' gradients."""
     torch.manual_seed(0)
     size = (48, 24) if config.dataset == "shapes" else (64, 32)
-    model = devices.placed(dv.ViT(models.shape_for(config, (3, *size), 2)), config.device)
-    device = model.norm.weight.device
+    kind = EveryQuery if form == "literal" else dv.ViT
+    model = kind(replace(config.shape(), image_size=size))
+    model = models.for_tool(model, replace(config, plain=form in ("literal", "plain")))
+    device = dv.device_of(model)
     images = torch.rand(config.batch_size, *size, 3).permute(0, 3, 1, 2).to(device)
     labels = torch.arange(config.batch_size, device=device) % 2
-
-    def every_query(x: Tensor, _: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        heads, weights = dv.Block.attention(model.last, x, x)
-        return [head[:, :1] for head in heads], weights
-
-    swaps: dict[str, Any] = {"literal": [(model.last, "attention", every_query)]}
-    swaps["plain"] = fast.rounding(model, config)
-    swaps["fast"] = fast.forms(model, replace(config, preset="paper")) + swaps["plain"]
-    swaps["fast"] += fast.few_gradients(model, config, images) if config.lam else []
+    objective: losses.Objective = losses.eq_7
+    if form == "graph":
+        objective = Graphed(objective, torch.Generator(device))
 
     def once() -> Tensor:
-        with fast.swapped(swaps[form]):
-            total, _ = dv.objective(model, images, labels, config)
-        return torch.cat([x.flatten() for x in torch.autograd.grad(total, [*model.parameters()])])
+        model.zero_grad()
+        total, _ = objective(model, images, labels, config)
+        total.backward()
+        grads = [x.grad for x in model.parameters() if x.grad is not None]
+        return torch.cat([grad.flatten() for grad in grads])
 
     return once
 
@@ -50,12 +55,17 @@ def step(config: Config, form: str) -> Callable[[], Tensor]:
 def compare(config: Config, rounds: int) -> str:
     """The steps take turns, so that a slow spell of the machine hits them all."""
     exact = replace(config, bfloat16=False)
-    steps = {f"Div, {form}": step(exact, form) for form in ("literal", "plain", "fast")}
-    if not fast.close(steps["Div, literal"](), steps["Div, fast"]()):
+    forms = ["plain", "fast"]
+    if devices.pick(config.device).type == "cuda":
+        forms.append("graph")
+    steps = {f"Div, {form}": step(exact, form) for form in ("literal", *forms)}
+    literal, *others = [once() for once in steps.values()]
+    if any((other - literal).norm() > 1e-3 * literal.norm() for other in others):
         raise SystemExit("The forms disagree, so their times cannot be compared.")
-    steps |= {f"ERM, {form}": step(replace(exact, lam=0), form) for form in ("plain", "fast")}
-    if fast.precision(config) == "bfloat16":
-        steps |= {f"Div, {form}, bfloat16": step(config, form) for form in ("plain", "fast")}
+    steps |= {f"ERM, {form}": step(replace(exact, lam=0), form) for form in forms}
+    if devices.precision(config) == "bfloat16":
+        steps["Div, fast, bfloat16"] = step(config, "fast")
+
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(1 + rounds):
         for name, once in steps.items():
@@ -64,20 +74,24 @@ def compare(config: Config, rounds: int) -> str:
             times[name].append(1000 * (time.perf_counter() - start))
     lines = [f"\n{config.preset:24}{'ms':>8}{'speed-up':>10}"]
     for name, own in times.items():
-        ratios = [a / b for a, b in zip(times["Div, literal"][1:], own[1:], strict=True)]
-        lines += [f"{name:24}{statistics.median(own[1:]):8.1f}{statistics.median(ratios):10.2f}"]
+        ratios = [a / b for a, b in zip(times["Div, literal"], own, strict=True)]
+        ms, ratio = statistics.median(own[1:]), statistics.median(ratios[1:])
+        lines.append(f"{name:24}{ms:8.1f}{ratio:10.2f}")
     return "\n".join(lines)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="auto", help="cpu, cuda or mps (default: the fastest)")
-    parser.add_argument("--rounds", type=int, default=11, help="timed steps of each (default: 11)")
+    add = parser.add_argument
+    add("--device", default="auto", help="cpu, cuda or mps (default: the fastest)")
+    add("--rounds", type=int, default=11, help="timed steps of each (default: 11)")
     args = parser.parse_args(argv)
     with terminal.plain_errors(), devices.exact(args.device):
-        threads = torch.get_num_threads()
-        print(f"{devices.pick(args.device)}, {threads} threads, torch {torch.__version__}")
-        for dataset, preset in (("mnist-cifar", "paper"), ("shapes", "mini"), ("shapes", "quick")):
+        device = devices.pick(args.device)
+        if device.type == "cuda":
+            torch.cuda.set_stream(torch.cuda.Stream(device))  # as `Graphed` needs
+        print(f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+        for dataset, preset in [("mnist-cifar", "paper"), ("shapes", "mini")]:
             config = configure(dataset=dataset, preset=preset, device=args.device)
             print(compare(config, max(args.rounds, 1)), flush=True)
 

@@ -3,15 +3,17 @@
 import io
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
 
 import torch
-from torch.hub import tqdm
+from tqdm import tqdm
 
+import diversevit as dv
 from diversevit import data
 
 
@@ -22,8 +24,10 @@ def note(text: str) -> None:
 def some(names: Iterable[object], most: int = 5, separator: str = ", ") -> str:
     """The first few, and how many more there are."""
     listed = [str(name) for name in names]
-    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
-    return separator.join(listed[:most]) + more
+    text = separator.join(listed[:most])
+    if len(listed) > most:
+        text += f" and {len(listed) - most:,} more"
+    return text
 
 
 def refuse(headline: str, problems: Sequence[str]) -> None:
@@ -31,15 +35,24 @@ def refuse(headline: str, problems: Sequence[str]) -> None:
         raise data.InputError(f"{headline}:\n  " + some(problems, 100, "\n  "))
 
 
-def progress(label: str, total: int, unit: str) -> Any:
+def progress(label: str, total: int, unit: str) -> tqdm:
     """A bar with `update(n)`, for a `with`. A log gets a line only now and then."""
     pause = 0.2 if sys.stderr.isatty() else 20
-    return tqdm(total=total, desc=label, unit=unit, leave=False, mininterval=pause, delay=pause)
+    return tqdm(
+        total=total, desc=label, unit=unit, leave=False, mininterval=pause, delay=pause
+    )
 
 
 def command(*flags: object) -> str:
-    """Our command with these flags, quoted for this system's shell."""
-    words = ["diversevit"] if data.__package__ else ["python", "diversevit.py"]
+    """Our command with these flags, as it can be pasted into this shell."""
+    name = "diversevit" if data.__package__ else "python"
+    ours = shutil.which(name, path=os.path.dirname(sys.executable))
+    if ours and ours != shutil.which(name):  # its environment is not activated
+        name = ours
+    words = [name]
+    if not data.__package__:
+        file = Path(dv.__file__).resolve()
+        words.append(file.name if file.parent == Path.cwd() else str(file))
     words += map(str, flags)
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
@@ -47,22 +60,27 @@ def command(*flags: object) -> str:
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """For commands: end with the message alone when the fault is not the program's."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a letter of a class's name
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a letter
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except (data.InputError, OSError, FloatingPointError) as error:
         sys.exit(f"Error: {error}")
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "alloc" in str(error):
-            sys.exit("Error: out of memory. Try a lower --batch-size or --jobs, or a smaller model")
+        full = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if full or "alloc" in str(error):
+            advice = "Try a lower --batch-size or --jobs, or a smaller model"
+            sys.exit(f"Error: out of memory. {advice}")
         raise
     except KeyboardInterrupt:
-        print("\nStopped. The same command goes on from what was finished.", file=sys.stderr)
+        said = "Stopped. The same command goes on from what was stored."
+        print(f"\n{said}", file=sys.stderr)
         sys.exit(130)
 
 
 def as_text(cell: str) -> str:
     """A CSV cell that a spreadsheet shows as it is, and does not take for a formula."""
-    cell = cell.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
-    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    cell = cell.encode(errors="backslashreplace").decode()  # a name need not be UTF-8
+    if cell.lstrip().startswith(("=", "+", "-", "@")):
+        return "'" + cell
+    return cell

@@ -1,1 +1,1 @@
-"""The runs behind the manual's figures: `python -m extras.studies --help`."""
+"""The experiments behind the manual's figures. A study is a sweep with a name."""

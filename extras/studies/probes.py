@@ -1,4 +1,7 @@
-"""Rows beside the command's, from a trained model: what fewer labels give, and a rival."""
+"""Rows beside the command's: what fewer labels give, and a rival."""
+
+from dataclasses import replace
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -6,21 +9,26 @@ from torch import Tensor
 
 from diversevit import ViT, data
 
-from ..experiment import selection
-from ..experiment.selection import Judge
-from ..experiment.store import Row
+from ..experiment.methods import selection
+from ..experiment.methods.judge import Judge
+from ..experiment.methods.scores import Scores
+from ..experiment.methods.selection import Row
 
 PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 
 
 def regression(inputs: Tensor, judge: Judge, classes: int, penalty: float) -> Tensor:
-    """Logistic regression in which each group weighs the same. The last input is the constant."""
+    """Logistic regression with equal groups. The last input is the constant."""
     weights = torch.zeros(inputs.shape[1], classes, requires_grad=True)
-    shares = (1 / (judge.sizes * len(judge.sizes)))[judge.group]
-    optimizer = torch.optim.LBFGS([weights], max_iter=200, line_search_fn="strong_wolfe")
+    labels, shares = judge.labels[judge.among], judge.equal_groups()
+    optimizer = torch.optim.LBFGS(
+        [weights], max_iter=200, line_search_fn="strong_wolfe"
+    )
 
     def closure() -> Tensor:
-        losses = F.cross_entropy(inputs[judge.among] @ weights, judge.labels, reduction="none")
+        losses = F.cross_entropy(
+            inputs[judge.among] @ weights, labels, reduction="none"
+        )
         loss = losses @ shares + penalty * weights[:-1].square().sum()
         (weights.grad,) = torch.autograd.grad(loss, weights)
         return loss.detach()
@@ -29,37 +37,44 @@ def regression(inputs: Tensor, judge: Judge, classes: int, penalty: float) -> Te
     return weights.detach()
 
 
-def dfr(scores: selection.Scores) -> Row:
-    """The classifier fitted anew on validation images (Kirichenko, Izmailov and Wilson, 2023).
+def dfr(scores: Scores) -> Row:
+    """The classifier fitted anew on validation images (Kirichenko et al., 2023).
+
     Each half of them scores the other's penalty.
     """
-    read: list[Tensor] = []
-    with scores.model.classifier.register_forward_pre_hook(lambda _, x: read.append(x[0].cpu())):
-        for outputs in (scores.val, *scores.tests):
-            outputs.replay(None)
-    read = [x.detach() for x in read[-1 - len(scores.tests) :]]
-    val, *tests = (
-        F.pad((x - read[0].mean(0)) / (read[0].std(0) + 1e-6), (0, 1), value=1) for x in read
-    )
-    split, classes = scores.dataset.val, len(scores.dataset.classes)
-    a, b = (Judge(split, "worst-group", torch.arange(i, len(split), 2)) for i in (0, 1))
+    model, val = scores.model, scores.dataset.val
+    classes = len(scores.dataset.classes)
+
+    @torch.no_grad()
+    def features(split: data.Split) -> Tensor:
+        device = model.norm.weight.device
+        return torch.cat([model.features(x.to(device)) for x in split.batches()]).cpu()
+
+    usual = features(val)
+
+    def standard(raw: Tensor) -> Tensor:
+        return F.pad((raw - usual.mean(0)) / (usual.std(0) + 1e-6), (0, 1), value=1)
+
+    inputs = standard(usual)
+    a, b = [replace(val, by="worst-group", among=val.among[i::2]) for i in (0, 1)]
 
     def held_out(penalty: float) -> float:
-        return sum(
-            y.accuracy(val @ regression(val, x, classes, penalty)) for x, y in ((a, b), (b, a))
-        )
+        by_a, by_b = [inputs @ regression(inputs, x, classes, penalty) for x in (a, b)]
+        return b.accuracy(by_a) + a.accuracy(by_b)
 
-    weights = regression(val, Judge(split), classes, max(PENALTIES, key=held_out))
-    return scores.of_answers(*((x @ weights).argmax(dim=1) for x in (val, *tests)))
+    weights = regression(inputs, val, classes, max(PENALTIES, key=held_out))
+    return cast(Row, scores.dataset.scores(lambda x: standard(features(x)) @ weights))
 
 
 def with_fewer_labels(model: ViT, dataset: data.Dataset, seed: int) -> dict[str, Row]:
-    """`factors` on 16 and 64 validation images, as many of each group, and DFR on all."""
-    scores, generator = selection.Scores(model, dataset), torch.Generator().manual_seed(seed)
-    groups = [x[torch.randperm(len(x), generator=generator)] for x in dataset.val.groups().values()]
+    """`factors` on 16 and 64 validation images, even among the groups. And DFR."""
+    scores = Scores(model, dataset)
+    generator = torch.Generator().manual_seed(seed)
+    groups = list(dataset.val.groups().values())
+    groups = [x[torch.randperm(len(x), generator=generator)] for x in groups]
     rows = {"dfr": dfr(scores)}
     for n in (16, 64):
         among = torch.cat([members[: n // len(groups)] for members in groups])
-        choice = selection.factors(scores.val, Judge(dataset.val, among=among))
+        choice = selection.factors(scores.val, replace(scores.dataset.val, among=among))
         rows[f"factors_{n}"] = scores.row(choice)
     return rows

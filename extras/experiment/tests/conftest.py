@@ -4,14 +4,14 @@ import pytest
 from PIL import Image
 
 import diversevit as dv
-from extras.experiment import run
+from extras.experiment.views import reports
 from extras.experiment.tests.helpers import CLASSES, TINY, flags
 from test_diversevit import source  # noqa: F401
 
 
 @pytest.fixture
 def no_pictures(monkeypatch):
-    monkeypatch.setattr(run, "write_reports", lambda *_: None)
+    monkeypatch.setattr(reports, "write_reports", lambda *_: None)
 
 
 @pytest.fixture

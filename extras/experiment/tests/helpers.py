@@ -1,10 +1,14 @@
 """What the tool's tests share."""
 
 import re
+from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 import data
-from extras.experiment.config import flag
+from extras.experiment.runs import store
+from extras.experiment.settings.config import flag
 
 ROOT = Path(__file__).parents[3]
 TINY = dict(dim=8, head_dim=4, depth=1, epochs=2, batch_size=20, div_batch=5, device="cpu")
@@ -45,3 +49,19 @@ def example(page, containing):
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
     (block,) = [x for x in re.findall(r"```python\n(.*?)```", text, re.S) if containing in x]
     return block
+
+
+@contextmanager
+def stop_after(monkeypatch, name):
+    """Ctrl-C, right after the command has written a checkpoint of this name."""
+    write = store.write_checkpoint
+
+    def stopping(path, **content):
+        write(path, **content)
+        if path.name == name:
+            raise KeyboardInterrupt
+
+    stopped = pytest.raises((SystemExit, KeyboardInterrupt), match="^(130)?$")
+    with monkeypatch.context() as patch, stopped:
+        patch.setattr(store, "write_checkpoint", stopping)
+        yield

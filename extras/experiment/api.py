@@ -1,0 +1,156 @@
+"""The tool's public names. `diversevit` and its `data` hand them out."""
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from diversevit import data
+
+from .inputs.datasets import load
+from .inputs.images import load_image
+from .inputs.pretrained import from_pretrained
+from .inputs.tensors import dataset_of
+from .methods.losses import Batch, Loss
+from .runs import devices, given, store, threads
+from .runs import sweep as grids
+from .runs.folder import Folder
+from .runs.models import load_model
+from .runs.plan import Penalties
+from .runs.run import opened, train
+from .runs.store import Results
+from .runs.sweep import Sweep
+from .settings.config import Config
+from .settings.presets import configure
+from .terminal import command
+from .views import look, plots, reports, sheets, sweeps
+from .views import table as tables
+from .views.diagram import draw_method
+from .views.page import explore
+
+__all__ = ["configure", "run", "sweep", "table", "main", "load_model", "explore"]
+__all__ += ["Loss", "Batch", "draw_method", "exercises"]
+__all__ += ["load", "load_image", "dataset_of", "from_pretrained"]
+
+
+def run(
+    config: Config,
+    *,
+    losses: Penalties | None = None,
+    dataset: data.Dataset | None = None,
+    resume: bool = False,
+    reuse: bool = False,
+) -> Results:
+    """Train ERM and each loss for each seed. Old results are kept aside.
+
+    `losses` maps names to penalties of your own. `dataset` stands in for
+    `config.dataset`. `resume` takes the folder's runs as they are. `reuse` is the
+    command's rule. With `config.keep`, nothing is trained or written.
+    """
+    with threads.kept_generators(devices.pick(config.device)):
+        if config.keep:
+            if config.retrain:
+                raise data.InputError(
+                    "--retrain puts aside the models that --keep needs"
+                )
+            return look.look(config, dataset)
+        folder = Folder.of(config, losses or {}, dataset, resume)
+        with opened([folder], reuse):
+            train([folder])
+            written = all((folder.out / name).exists() for name in store.REPORTS)
+            if folder.changed or not written:
+                reports.write_reports(
+                    folder.out, folder.results, folder.config, folder.images
+                )
+            return as_asked(folder)
+
+
+def as_asked(folder: Folder) -> Results:
+    """The results, with heads chosen as this call asks. The stored ones stay."""
+    scoring = look.needs_scoring(folder.results, folder.config)
+    return look.shown(folder.results, folder.config, folder.images if scoring else None)
+
+
+def sweep(
+    config: Config,
+    grid: grids.Grid,
+    *,
+    losses: Penalties | None = None,
+    dataset: data.Dataset | None = None,
+    resume: bool = False,
+    reuse: bool = False,
+) -> Sweep:
+    """`run` for each cell of a grid, as in `sweep(config, {"lr": [1e-3, 1e-2]})`.
+
+    It writes results.csv and sweep.png. `resume` goes on after a stop, and then takes
+    the finished models of your own penalties too.
+    """
+    if config.keep:
+        raise data.InputError("--keep is for one run: give a cell's folder as --out")
+    with threads.kept_generators(devices.pick(config.device)):
+        out, folders, cells = grids.folders_for(
+            config, grid, losses or {}, dataset, resume
+        )
+        with opened(folders, reuse, reuse_own=resume and grids.was_stopped(folders)):
+            train(folders)
+            found = Sweep(out, list(grid), [as_asked(x) for x in folders], [])
+    for results, settings in zip(found.cells, cells, strict=True):
+        found.records += grids.records_of(results, settings)
+    grids.write(out / "sweep.json", found.records)
+    rows = [row for cell in found.cells for row in sheets.rows_of(cell, found.names)]
+    sheets.write(out / "results.csv", rows)
+    first, *others = found.names
+    plots.write(out / "sweep.png", sweeps.draw(found.records, first, others))
+    return found
+
+
+def table(results: Results | Sweep | str | Path, rules: str = "") -> str:
+    """All heads and Sel or, with `rules="all"`, every way to choose heads.
+
+    `results` are those of `run` or `sweep`, or the folder that holds them.
+    """
+    if isinstance(results, dict):
+        return tables.table(results, rules)
+    if isinstance(results, Sweep):
+        records, cells = results.records, results.cells
+    elif Path(results, "sweep.json").expanduser().exists():
+        records, cells = grids.read(Path(results, "sweep.json").expanduser()), []
+    else:
+        return tables.table(store.read_results(results), rules)
+    ways = tables.shown_ways(cells[0] if cells else {"config": {}}, rules)
+    warnings = dict.fromkeys(text for cell in cells for text in cell["warnings"])
+    parts = [sweeps.table(records, ways), sweeps.best_cells(records), *warnings]
+    return "\n\n".join(parts)
+
+
+def keep_runs(runs: dict[str, list[data.Run]], out: Path, **arguments: Any) -> None:
+    """Store the runs of `table_1(**arguments)`, for the page and for --export."""
+    with given.adopted(runs, out, **arguments) as folder:
+        config = replace(folder.config, plain=False)
+        reports.write_reports(out, folder.results, config, folder.images)
+    print(f"To switch heads off yourself: {out / 'report.html'}")
+    print(how_to_export(out))
+
+
+def how_to_export(out: str | Path) -> str:
+    name, number = "pruned.pt", 1
+    while Path(name).exists():
+        number += 1
+        name = f"pruned-{number}.pt"
+    return f"To take the best model away: {command('--out', out, '--export', name)}"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """The command. `argv` is a list of flags, such as ["--seeds", "3"]."""
+    importlib.import_module(".cli", __package__).main(argv)
+
+
+def samples(argv: Sequence[str] | None = None) -> None:
+    importlib.import_module(".cli", __package__).samples(argv)
+
+
+def exercises() -> ModuleType:
+    """The exercises' checks, under one name in a clone and when installed."""
+    return importlib.import_module("..exercises.checks", __package__)

@@ -1,0 +1,1 @@
+"""Users' folders, tensors and weights, as a `Dataset` or a `ViT`."""

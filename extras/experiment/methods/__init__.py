@@ -1,0 +1,1 @@
+"""Our losses, our rules for choosing heads, and the short cuts."""

@@ -1,0 +1,1 @@
+"""Which models to train, side by side, and what is stored."""

@@ -1,0 +1,71 @@
+"""From the formats of earlier releases to today's. Each function changes its input."""
+
+from typing import Any
+
+Json = dict[str, Any]
+BALANCED = ("shapes", "mnist-cifar", "waterbirds")  # in `val` and `test`
+
+
+def results_1_to_2(results: Json) -> None:
+    """Version 1 has plain means, which are the weighted ones on balanced data."""
+    config = results["config"]
+    config["mlp_dim"] = 2 * config["dim"]
+    config["mean"], config["std"] = (
+        ([0.5], [0.25]) if config["stem"] else ([0.0], [1.0])
+    )
+    results.setdefault("methods", ["erm", "div"])
+    unbalanced = results["data"]["attributes"] and config["dataset"] not in BALANCED
+    for run in results["runs"] + results["ceilings"]:
+        run.setdefault("selection", {x: config[x] for x in ("select_by", "labels")})
+        for row in run["rows"].values():
+            row["test"] = row["ood"]
+            if unbalanced:
+                del row["ood"]
+        if unbalanced:
+            run["selection"]["plain"] = True  # so its heads are chosen again
+        for way in ("all", "head"):
+            if best := run["rows"].get(f"{way}_best_epoch"):
+                for epoch in run["history"]:
+                    epoch.setdefault("leading", {})
+                run["history"][best["epoch"] - 1]["leading"][way] = best
+    results["version"] = 2
+
+
+def results_2_to_3(results: Json) -> None:
+    """Version 2 does not list its files, and its `mini` implies the warm-up control."""
+    config, about = results["config"], results["data"]
+    if "erm-warmup" in results["methods"]:
+        config["loss"] += ",warm-up"
+    runs = results["runs"] + results["ceilings"]
+    for run in runs:
+        run.get("selection", {}).pop("code", None)
+        if "history" in run:
+            is_erm = run["method"] in ("erm", "ceiling")
+            run["rate"] = (is_erm and config.get("erm_lr")) or config["lr"]
+
+    models = {(run["seed"], run["method"]) for run in runs}
+    methods = results["methods"] + (["ceiling"] if config.get("ceiling") else [])
+    for seed in range(config["seed"], config["seed"] + config["seeds"]):
+        models |= {(seed, method) for method in methods}
+    results["files"] = ["report.png", "report.html"]
+    results["files"] += [f"heads-{method}.png" for method in results["methods"]]
+    if "model" not in results:
+        for seed, method in sorted(models):
+            stem = f"seed{seed}-{method}"
+            results["files"] += [f"{stem}.pt", f"{stem}.partial.pt"]
+
+    about["in_memory"] = "in memory)" in about["source"]
+    about["guess"] = 100 / len(about["classes"])
+    about["val_is_complete"] = config["dataset"] in BALANCED  # or else it is unknown
+    results["version"] = 3
+
+
+def study_1_to_2(study: Json) -> None:
+    """Version 1 names no method."""
+    for run in study["runs"]:
+        settings = run["settings"] = {"dataset": "mnist-cifar"} | run["settings"]
+        run["method"] = settings.get("loss", "eq6").replace("eq6", "div")
+        if settings.get("lam") == 0:
+            run["method"] = "erm"
+        run["made"] = f"{run.pop('data')} on {run.pop('device')}"
+    study["version"] = 2

@@ -1,0 +1,1 @@
+"""Flags and presets, read once on the way in."""

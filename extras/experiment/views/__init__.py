@@ -1,0 +1,1 @@
+"""What can be made of a stored run. Nothing here trains, moves or rewrites one."""

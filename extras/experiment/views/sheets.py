@@ -1,0 +1,107 @@
+"""CSV files: the rows of a run or a sweep, and a model's answers for a folder."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import diversevit as dv
+from diversevit import data
+
+from .. import files
+from ..inputs import images, listing
+from ..runs import given, models
+from ..runs.store import Results, find_run, seeds_of
+from ..settings.config import MACHINE, Config
+from ..terminal import as_text, refuse
+from . import table
+
+NO_COLUMNS = MACHINE | {"seed", "seeds", "retrain", "resume", "keep", "rules"}
+RULES = {"all": "all heads", "head": "Sel"}
+RULES |= {f"{way}_best_epoch": f"{name}, best epoch" for way, name in RULES.items()}
+
+
+def write(path: Path, rows: Iterable[dict[str, object]]) -> None:
+    rows = list(rows)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list({name: 0 for row in rows for name in row}))
+    writer.writeheader()
+    for row in rows:
+        writer.writerow({name: cell(value) for name, value in row.items()})
+    files.write(path, text.getvalue().encode("utf-8-sig"))  # whose mark Excel needs
+
+
+def cell(value: object) -> object:
+    if isinstance(value, list | tuple):
+        value = " ".join(map(str, value))
+    if isinstance(value, str) and not value.lstrip("-").isdecimal():
+        return as_text(value)
+    return value
+
+
+def rows_of(results: Results, first: Sequence[str] = ()) -> list[dict[str, object]]:
+    """One for each method, seed and rule. The settings `first` lead the columns."""
+    config = results["config"]
+    settings = {name: config[name] for name in config if name not in NO_COLUMNS}
+    for name in ("dataset", "backbone"):
+        if name in results.get("paths", {}):
+            settings[name] = Path(results["paths"][name]).name
+    figures = table.columns(results) | {"val": "validation"}
+    rows = []
+    for method in [*results["methods"], "ceiling"]:
+        for seed in seeds_of(results):
+            run: Any = find_run(results, seed, method)
+            for way, scores in run.get("rows", {}).items():
+                row = {name: settings[name] for name in first}
+                row["method"] = table.title(results, method)
+                row["rule"] = RULES.get(way, way)
+                row["name"] = table.row_name(results, method, way)
+                row["seed"] = seed
+                row["rate"] = run.get("rate", "")
+                row |= {name: round(scores[key], 4) for key, name in figures.items()}
+                row["kept heads"] = scores["keep"]
+                row["selection saw"] = table.saw(results, way)
+                rows.append(row | settings)
+    return rows
+
+
+@torch.no_grad()
+def predict(model_path: Path, folder: Path, path: Path, config: Config) -> str:
+    """Write a row for each image below the folder, and then name the unreadable."""
+    files.refuse_existing(path)
+    model = models.load_for_tool(model_path, config)
+    given.check_channels(model)
+    keep = config.chosen if config.keep else None
+    if not folder.is_dir():
+        raise data.InputError(f"--predict {folder} is not a folder")
+    found = listing.images_below(folder)
+    if not found:
+        raise data.InputError(f"{folder} holds no images")
+    if model.pretrained:  # rounded as the table's tokens were
+        model.trunk.register_forward_hook(lambda _, __, tokens: tokens.half().float())
+
+    rows: list[dict[str, object]] = []
+    problems = []
+    names = iter(found)
+    size = model.config.image_size
+    for chunk in images.decoded("Classifying", found, size, model.crop):
+        pairs = zip(chunk, names, strict=False)
+        read = {file: pixels for pixels, file in pairs if isinstance(pixels, Tensor)}
+        problems += [str(error) for error in chunk if not isinstance(error, Tensor)]
+        if not read:
+            continue
+        batch = torch.stack(list(read.values())).to(dv.device_of(model)) / 255
+        for file, chances in zip(read, model(batch, keep).softmax(dim=1), strict=True):
+            name = file.relative_to(folder).as_posix()
+            label = model.classes[chances.argmax()]
+            chance = f"{chances.max():.4f}"
+            rows.append({"file": name, "class": label, "probability": chance})
+    files.refuse_existing(path)  # again, since classifying can take long
+    write(path, rows)
+    done = f"Wrote {path}, with {len(rows):,} images"
+    refuse(f"{done}. These could not be read", problems)
+    return done

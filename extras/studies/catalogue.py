@@ -1,0 +1,36 @@
+"""The studies, and where their runs are stored."""
+
+from pathlib import Path
+
+from ..experiment.runs import sweep
+from . import mini, paper, probes, rates
+from .study import Part, Study
+
+STORED = Path(__file__).parents[2] / "docs/results"
+
+REAL = dict(dataset="mnist-cifar")
+STRONG = dict(dataset="shapes", preset="strong", loss="eq6,on-data,scores")
+SAME_TIME = STRONG | dict(lr=2e-3, div_batch=10, epochs=24, loss="none")  # ERM's best
+LONG = STRONG | REAL | dict(epochs=120, loss="on-data")
+COMPLETE = REAL | dict(preset="complete")
+MIXED = COMPLETE | dict(dataset="shapes", depth=2)
+BIRDS = dict(dataset="waterbirds", loss="eq6,on-data")
+
+STUDIES = {
+    "mini": mini.SHAPES,
+    "mini-real": mini.REAL,
+    "mini-tuning": mini.TUNING,
+    "rates": rates.STUDY,
+    "paper": paper.STUDY,
+    "paper-100": paper.AS_PUBLISHED,
+    "quick": Study([Part(REAL, range(10))], probe=probes.with_fewer_labels),
+    "strong": Study(
+        [Part(x, range(10)) for x in (STRONG, SAME_TIME, STRONG | REAL, LONG)]
+    ),
+    "complete": Study([Part(x, range(5)) for x in (COMPLETE, MIXED)]),
+    "waterbirds": Study([Part(BIRDS, range(5))], probe=probes.with_fewer_labels),
+}
+
+
+def stored(name: str) -> list[sweep.Record]:
+    return sweep.read(STORED / f"{name}.json")
