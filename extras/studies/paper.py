@@ -28,7 +28,7 @@ METHODS = {
 }
 PAIRS = tuple(
     (
-        f"Div - {name}, {heads}",
+        f"(Div) - ({name}), {heads}",
         METHODS["Div"]._replace(way=way),
         METHODS[name]._replace(way=way),
     )
