@@ -10,6 +10,7 @@ Axes: B images, N tokens (the class token first), D channels of a token,
       H heads, d channels of a head, n tokens that ask a query.
 """
 
+import bisect
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -76,7 +77,7 @@ class Block(nn.Module):
     def __init__(self, config: ViTConfig, residual: bool = True) -> None:
         super().__init__()
         D, H, d = config.dim, config.heads, config.head_dim
-        self.d = d
+        self.H, self.d = H, d
         self.residual = residual
         self.norm1 = nn.LayerNorm(D, config.eps)
         self.norm2 = nn.LayerNorm(D, config.eps)
@@ -224,7 +225,7 @@ def full_gradients(images: Tensor) -> Iterator[None]:
 
 def head_gradients(model: ViT, images: Tensor) -> tuple[Tensor, Tensor]:
     """One pass: its logits, and Eq. 4 at the last block."""
-    if not isinstance(model, ViT) or model._compiled_call_impl:
+    if "last" not in dict(model.named_children()) or model._compiled_call_impl:
         raise data.InputError("Eq. 4 needs the ViT itself, not wrapped or compiled")
     with full_gradients(images):
         seen: dict[str, Any] = {}
@@ -303,7 +304,8 @@ class Recipe:
 def learning_rate(recipe: Recipe, done: float) -> float:
     """The rate when a share `done` of training lies behind."""
     if recipe.schedule == "steps":  # the paper's: a tenth at 70%, and again at 80%
-        share = 1 if done < 0.7 else 0.1 if done < 0.8 else 0.01
+        drops = bisect.bisect([0.7, 0.8], done)  # how many of them lie behind
+        share = 0.1**drops
     elif recipe.schedule == "cycle":  # up for a quarter of training, then down to 0
         share = min(0.04 + done / 0.25, 1, (1 - done) / 0.75)
     elif recipe.schedule == "constant":
@@ -314,7 +316,7 @@ def learning_rate(recipe: Recipe, done: float) -> float:
     epoch = done * recipe.epochs
     if epoch < recipe.warmup:
         share *= epoch / recipe.warmup
-    return recipe.lr * share
+    return recipe.lr * max(share, 0)
 
 
 def adamw(model: nn.Module, recipe: Recipe) -> torch.optim.AdamW:

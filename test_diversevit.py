@@ -1,6 +1,7 @@
 """Claims about the paper's two files. Offline: each test builds its own inputs."""
 
 import math
+import re
 import shutil
 import subprocess
 import sys
@@ -189,29 +190,35 @@ def test_the_values_of_both_schedules():
     assert dv.learning_rate(dv.Recipe(), 1.5) == 0
 
 
-def test_a_warm_up_is_counted_in_epochs_and_the_control_adds_only_that():
+def test_a_warm_up_is_counted_in_epochs():
     recipe = dv.Recipe(lr=1, epochs=10, schedule="constant", warmup=4)
     assert [dv.learning_rate(recipe, x) for x in (0, 0.1, 0.4, 0.9)] == [0, 0.25, 1, 1]
-    assert dv.control(recipe) == replace(recipe, lam=0)
-    assert dv.control(replace(recipe, warmup=0)) == replace(recipe, lam=0, warmup=2)
 
 
-def test_training_follows_the_schedule_and_sees_each_image_once_an_epoch():
+def test_the_control_has_its_own_rate_and_schedule_whatever_div_has():
+    recipe = dv.Recipe(lr=0.5, schedule="steps", tuned_lr=0.1)
+    erm, div, tuned = dv.methods(recipe).values()
+    assert div == recipe and erm == replace(recipe, lam=0)
+    assert tuned == replace(erm, lr=0.1, schedule="cycle")
+    assert list(dv.methods(dv.Recipe())) == ["ERM", "Div"]
+
+
+def test_training_follows_the_recipe_and_sees_each_image_once_an_epoch():
     model, steps = small()[0].float(), []
     split = data.Split(torch.rand(6, 3, 8, 12), torch.arange(6))
-    recipe = dv.Recipe(epochs=2, batch_size=3, augment=False)
-    optimizers = []
+    recipe = dv.Recipe(epochs=2, batch_size=3, augment=False, lam=2, div_until=0.3)
+    optimizer = dv.adamw(model, recipe)
 
     def loss(model, images, labels, recipe):
         assert model.training and torch.equal(images, split.inputs[labels])
         assert all(weight.grad is None for weight in model.parameters())
-        steps.append((optimizers[0].param_groups[0]["lr"], labels.tolist()))
+        steps.append((optimizer.param_groups[0]["lr"], recipe.lam, labels.tolist()))
         return model(images).sum(), torch.tensor(float(len(steps)))
 
-    means = list(dv.training(model, split, recipe, loss, lambda x: optimizers.append(x) or 0))
-    assert means == [1.5, 3.5]
-    rates, (a, b, c, d) = zip(*steps, strict=True)
+    assert list(dv.training(model, split, recipe, loss, optimizer)) == [1.5, 3.5]
+    rates, lams, (a, b, c, d) = zip(*steps, strict=True)
     assert list(rates) == [dv.learning_rate(recipe, step / 4) for step in range(4)]
+    assert lams == (2, 2, 0, 0)
     assert sorted(a + b) == sorted(c + d) == list(range(6)) and a + b != c + d
     assert not model.training
 
@@ -248,7 +255,7 @@ def test_training_lowers_l_div_if_lambda_is_positive_and_not_otherwise():
 
 
 def test_on_a_shortcut_pruning_to_the_selected_head_raises_ood_accuracy():
-    gains, shape = [], replace(dv.QUICK, image_size=(48, 24), depth=1)
+    gains, shape = [], replace(dv.QUICK_MODEL, depth=1)
     for seed in range(3):  # one alone would pass or fail by luck
         recipe = dv.Recipe(seed, epochs=4, lr=4e-3, lam=0)
         rows = dv.fit(data.shapes(0.9, seed), shape, recipe, "cpu").rows
@@ -262,50 +269,155 @@ def test_a_loss_that_turns_nan_ends_the_training():
         list(dv.training(small()[0].float(), split, dv.Recipe(lr=1e30, batch_size=2)))
 
 
-def test_table_1_trains_triplets_and_selects_on_the_validation_split(source, monkeypatch, capsys):
-    begun, chosen_on, select_head = [], [], dv.select_head
+def test_table_1_trains_triplets_and_selects_on_the_validation_split(
+    source, monkeypatch, capsys
+):
+    begun, chosen_on, select_heads = [], [], dv.select_heads
 
     def training(model, split, recipe):
-        begun.append((model.trunk.cls.sum().item(), model.config.depth, len(split), recipe))
+        agreeing = int((split.labels == split.spurious).sum())
+        begun.append((model.trunk.cls.sum().item(), model.config.depth, agreeing, recipe))
         return [0.5]
 
     def spy(alone, split):
         chosen_on.append((len(alone[0]), len(split)))
-        return select_head(alone, split)
+        return select_heads(alone, split)
 
-    monkeypatch.setitem(data.COLLAGES, "shapes", data.mnist_cifar)  # whose stand-in is small
+    monkeypatch.setitem(data.COLLAGES, "shapes", data.mnist_cifar)  # a small stand-in
     monkeypatch.setattr(dv, "training", training)
-    monkeypatch.setattr(dv, "select_head", spy)
-    runs = dv.table_1("shapes", source, 4, seeds=2, device="cpu", depth=1, lam=2.0)
-    div = replace(dv.MINI_RECIPE, seed=4, lam=2.0)
-    assert begun[:3] == [
-        (begun[0][0], 1, 80, x) for x in (replace(div, lam=0), div, dv.control(div))
-    ]
+    monkeypatch.setattr(dv, "select_heads", spy)
+    runs = dv.table_1("shapes", source, 4, 2, 0.75, device="cpu", depth=1, lam=2.0)
+    recipes = dv.methods(replace(dv.MINI_RECIPE, seed=4, lam=2.0)).values()
+    assert begun[:3] == [(begun[0][0], 1, 60, recipe) for recipe in recipes]
     assert begun[3][0] != begun[0][0] and begun[3][3].seed == 5
     assert chosen_on == [(20, 20)] * 6  # the test splits have 80 images
+
+    printed = capsys.readouterr().out
+    cells = {x[0]: x[1:] for x in (re.split(" {2,}", y) for y in printed.splitlines())}
     a, b = (run.rows["head"]["ood"] for run in runs["Div"])
-    (line,) = [x for x in capsys.readouterr().out.splitlines() if x.startswith("Div + Sel")]
-    assert line[36:50].strip() == f"{(a + b) / 2:.1f} ± {abs(a - b) / math.sqrt(2):.1f}"
-    bars = [bar.get_height() for bar in data.draw_runs(runs).axes[4].patches]
-    assert bars == np.array(runs["Div"][0].cues).T.flatten().tolist()
+    assert cells["Div + Sel"][2] == f"{(a + b) / 2:.1f} ± {abs(a - b) / 2**0.5:.1f}"
+    assert cells["ERM, tuned"][0] == f"{dv.MINI_RECIPE.tuned_lr:g}"
+    gains = [run.rows["head"]["ood"] - run.rows["all"]["ood"] for run in runs["Div"]]
+    above = sum(gain > 0 for gain in gains)
+    assert cells["(Div + Sel) - (Div)"] == [f"{np.mean(gains):+.1f}", f"{above} of 2"]
+    assert f"Seed 5, Div: {runs['Div'][1]}" in printed and "too high for ERM" in printed
+    bars = [bar.get_height() for bar in data.draw_runs(runs).axes[1].patches]
+    cues = runs["Div"][0].cues
+    assert bars == [head[cue] for cue in ("real cue", "shortcut") for head in cues]
 
 
-def test_the_two_files_print_table_1_alone_beside_a_folder_called_extras(source, tmp_path):
+def test_an_interval_is_students_and_needs_five_seeds():
+    assert data.spread([1, 2, 3]) == "2.0 ± 1.0"
+    assert data.difference([0, 20, 1, 3], [0] * 4) == ["+6.0", "3 of 4"]
+    five = data.difference([-10, -10, 0, 10, 10], [0] * 5)
+    assert five == ["+0.0 [-12.4, +12.4]", "2 of 5"]  # t = 2.776
+    assert data.difference([-30, 30] * 5, [0] * 10)[0] == "+0.0 [-22.6, +22.6]"  # 2.262
+
+
+def test_table_1_leaves_the_callers_threads_and_random_numbers(source, monkeypatch):
+    def stopped(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(dv, "training", stopped)
+    threads, state = torch.get_num_threads(), torch.get_rng_state()
+    with pytest.raises(KeyboardInterrupt):
+        dv.table_1("mnist-cifar", source)
+    assert torch.get_num_threads() == threads and torch.get_rng_state().equal(state)
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_left_alone(monkeypatch, capsys):
+    def ones(*_, device):
+        raise RuntimeError("CUDA error: no kernel image is available\nMore advice")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", ones)
+    assert dv.best_device() == "cpu"
+    assert capsys.readouterr().out.endswith("no kernel image is available\n")
+
+
+def alone(folder):
+    """Runs Python beside a copy of the two files."""
     for name in ("diversevit.py", "data.py"):
-        shutil.copy(Path(__file__).with_name(name), tmp_path)
-    (tmp_path / "extras").mkdir()
-    (tmp_path / "extras/__init__.py").write_text("raise SystemExit('the reader\\'s own')")
+        shutil.copy(Path(__file__).with_name(name), folder)
 
     def python(*words):
-        return subprocess.run(
-            [sys.executable, *words], cwd=tmp_path, capture_output=True, text=True
-        )
+        words = [sys.executable, *words]
+        return subprocess.run(words, cwd=folder, capture_output=True, text=True)
 
-    done = python("-c", f"from diversevit import *; table_1('mnist-cifar', {source!r}, epochs=1)")
-    names = [line[:22].strip() for line in done.stdout.splitlines()[-4:]]
-    assert names == ["ERM", "Div", "ERM + Sel", "Div + Sel"]
+    return python
+
+
+def test_the_two_files_print_table_1_alone_beside_a_folder_called_extras(tmp_path):
+    python, file = alone(tmp_path), tmp_path / "diversevit.py"
+    (tmp_path / "extras").mkdir()
+    (tmp_path / "extras/__init__.py").write_text("raise SystemExit('not ours')")
+    short = '"seeds": 1, "epochs": 1, "depth": 1, "dim": 8, "batch_size": 1000}'
+    file.write_text(file.read_text("utf-8").replace('"seeds": 3}', short), "utf-8")
+    done = python("diversevit.py")
+    for name in ("ERM", "Div", "ERM, tuned"):
+        assert f"\n{name}  " in done.stdout and f"\n{name} + Sel  " in done.stdout
+    assert done.returncode == 0 and (tmp_path / "runs/first-run/figure-2.png").exists()
+    assert python("-c", "from diversevit import *; table_1").returncode == 0
     refused = python("diversevit.py", "--seeds", "3")
     assert refused.returncode == 1 and "pip install" in refused.stderr.splitlines()[-1]
+
+
+def test_a_data_py_of_the_users_own_is_named(tmp_path):
+    python = alone(tmp_path)
+    (tmp_path / "data.py").write_text("rows = []")
+    error = python("-c", "import diversevit").stderr.splitlines()[-1]
+    assert "data.py'> hides DiverseViT's data.py" in error
+
+
+# An ordinary PyTorch model ------------------------------------------------------------
+
+
+def test_every_layer_is_called():
+    model, images, _ = small(stem=True)
+    layers, called = [x for x in model.modules() if not list(x.children())], []
+    for layer in layers:
+        layer.register_forward_hook(lambda layer, *_: called.append(layer))
+    model(images)
+    assert sorted(map(id, called)) == sorted(map(id, layers))
+
+
+def test_an_adapter_trains_in_a_frozen_model():
+    model, images, labels = small()
+    model.requires_grad_(False)
+    adapter = torch.nn.Linear(15, 15).double()
+    model.last.k = torch.nn.Sequential(model.last.k, adapter)
+    total, l_erm = dv.objective(model, images, labels, dv.Recipe(lam=1))
+    assert torch.autograd.grad(total - l_erm, adapter.weight)[0].any()
+
+
+def test_scoring_in_the_middle_of_training_changes_nothing():
+    model, images, labels = small(stem=True)
+    split = data.Split(images, labels)
+    expected = dv.predict(model.float(), split)
+    model.train().last.eval()
+    before = [buffer.clone() for buffer in model.buffers()]
+    assert torch.equal(dv.predict(model, split), expected)
+    assert all(map(torch.equal, model.buffers(), before))
+    assert model.trunk.embed[1].training and not model.last.training
+
+
+def test_head_gradients_work_under_inference_mode_and_name_a_wrapper():
+    model, images, _ = small()
+    expected = dv.head_gradients(model, images)
+    with torch.inference_mode():
+        torch.testing.assert_close(dv.head_gradients(model, images.clone()), expected)
+    others = [torch.nn.Sequential(model), torch.compile(model, backend="eager"), model]
+    model.compile(backend="eager")
+    for other in others:
+        with pytest.raises(data.InputError, match="not wrapped or compiled"):
+            dv.head_gradients(other, images)
+
+
+def test_the_mlp_and_the_pixels_scaling_follow_the_other_fields():
+    wide = dv.ViT(replace(dv.MINI_MODEL, dim=24)).config
+    assert (wide.mlp_dim, wide.mean, wide.std) == (48, (0.5,), (0.25,))
+    given = dv.ViT(replace(dv.MINI_MODEL, stem=False, mlp_dim=5)).config
+    assert (given.mlp_dim, given.mean, given.std) == (5, (0.0,), (1.0,))
 
 
 # Input that would be misread ----------------------------------------------------------------------
@@ -330,6 +442,28 @@ def test_keep_takes_head_numbers_and_nothing_else(keep):
     model, images, _ = small()
     with pytest.raises(data.InputError, match="heads from 0 to 2"):
         model(images, keep=keep)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"seeds": 0}, "seeds must be a whole number from 1"),
+        ({"seed": -1}, "seed must be"),
+        ({"div_batch": 0}, "div_batch must be"),
+        ({"epochs": 2.5}, "epochs must be a whole number"),
+        ({"heads": 0}, "heads must be"),
+        ({"lam": math.nan}, "lam must be"),
+        ({"div_until": 20}, "div_until must be from 0 to 1"),
+        ({"correlation": 90}, "correlation must be from 0 to 1"),
+        ({"schedule": "cosine"}, "schedule must be cycle, steps or constant"),
+        ({"name": "cifar"}, "The collages are shapes, mnist-cifar"),
+        ({"classes": 3}, "classes is taken from the images"),
+        ({"lamda": 1}, "no setting 'lamda'"),
+    ],
+)
+def test_table_1_names_a_bad_value(arguments, message):
+    with pytest.raises(data.InputError, match=message):
+        dv.table_1(**arguments)
 
 
 def test_bytes_and_tokens_are_not_taken_for_images():
@@ -383,6 +517,18 @@ def test_a_model_that_answers_one_class_shows_in_the_worst_group():
     dataset = data.Dataset("", ["a", "b"], ["x", "y"], test, test, test, same)
     row = dataset.scores(lambda split: F.one_hot(0 * split.labels, 2))
     assert row == {"id": 50, "ood": 80, "worst_group": 0}
+
+
+def test_a_split_moves_whole():
+    split = data.Split(torch.zeros(2), torch.zeros(2), torch.zeros(2)).to("meta")
+    assert [x.is_meta for x in vars(split).values()] == [True] * 3
+
+
+def test_with_three_classes_the_wrong_cues_are_even():
+    labels = np.arange(300) % 3
+    cues = data.cues_for(labels, 0.8, np.random.default_rng(0))
+    counts = np.bincount(3 * labels + cues).reshape(3, 3)
+    assert counts.tolist() == [[80, 10, 10], [10, 80, 10], [10, 10, 80]]
 
 
 def source_arrays():

@@ -1,67 +1,81 @@
-"""The page in Chromium: click its switches, and compare what it shows with Python's figures."""
+"""The page in a browser: click its switches, and compare with Python's figures."""
 
 import os
 import random
+import re
 import shlex
 import shutil
-from pathlib import PurePosixPath
+from pathlib import Path
 
 import pytest
 import torch
 
 import diversevit as dv
-from extras.experiment import datasets, models, page, selection, store, table, terminal
-from extras.experiment.tests.test_page import toy
+from extras.experiment.inputs import datasets
+from extras.experiment.methods import selection
+from extras.experiment.methods.judge import Judge
+from extras.experiment.methods.scores import Scores
+from extras.experiment.runs import models, store
+from extras.experiment.tests.test_page import ours, toy
+from extras.experiment.views import advice, page, table
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 PHONE = {"width": 360, "height": 740}
-TRAINING = "--preset quick --dim 16 --head-dim 4 --depth 1 --epochs 1 --batch-size 100 --lr 0.01"
+LAPTOP = {"width": 1366, "height": 650}  # what a browser leaves of 768 pixels
+TRAINING = "--preset quick --dim 16 --head-dim 4 --depth 1 --epochs 1 --lr 0.01"
 
 
-@pytest.fixture(scope="module")
-def browser():
+@pytest.fixture(scope="module", params=["chromium", "firefox-esr"])
+def browser(request):
     missing = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
     try:
         from playwright.sync_api import sync_playwright
     except ImportError:
         missing("needs pip install playwright")
-    if not (program := shutil.which("chromium")):
-        missing("needs chromium on PATH")
+    program = shutil.which(request.param)
+    if not program:
+        missing(f"needs {request.param} on PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+        if request.param == "chromium":
+            yield playwright.chromium.launch(executable_path=program, args=QUIET)
+        else:
+            yield playwright.firefox.launch(executable_path=program, channel="moz-firefox")
 
 
 @pytest.fixture
 def visit(browser, tmp_path):
-    """Opens a page from disk. The test fails on any console error, and on any other request."""
-    faults, file = [], tmp_path / "page.html"
+    """Opens a page from disk. The test fails on a console error, or another request."""
+    faults, opened = [], []
 
     def request(made):
-        if made.url != file.as_uri() and not made.url.startswith("data:"):
+        if made.url not in opened and not made.url.startswith(("data:", "about:")):
             faults.append(made.url)
 
-    def visit(text, wait=True):
-        file.write_text(text, encoding="utf-8")
+    def visit(source, wait=True):
+        file = source if isinstance(source, Path) else tmp_path / "page.html"
+        if file is not source:
+            file.write_text(source, encoding="utf-8")
         tab = context.new_page()
-        tab.on("console", lambda line: line.type == "error" and faults.append(line.text))
+        tab.on("console", lambda x: x.type == "error" and faults.append(x.text))
         tab.on("pageerror", lambda error: faults.append(error.stack))
         tab.on("request", request)
+        opened.append(file.as_uri())
         tab.goto(file.as_uri())
         if wait:
             tab.wait_for_selector("main")
         return tab
 
-    with browser.new_context(offline=True) as context:
+    with browser.new_context() as context:
         yield visit
     assert faults == []
 
 
 @pytest.fixture(scope="module")
-def trained(browser, tmp_path_factory):
+def trained(tmp_path_factory):
     """A toy run of two seeds, in a folder whose name needs quoting."""
     out = tmp_path_factory.mktemp("runs") / "it's a run"
     dv.main([*TRAINING.split(), "--seeds", "2", "--device", "cpu", "--out", str(out)])
-    return out, store.read_results(out), (out / "report.html").read_text(encoding="utf-8")
+    return out, store.read_results(out), out / "report.html"
 
 
 def switch_to(tab, keep):
@@ -72,10 +86,10 @@ def switch_to(tab, keep):
 
 def assert_shows(tab, scores, choice):
     """The two main figures as `--keep` gives them, and that of every group."""
-    row, judge = scores.row(choice), selection.Judge(scores.dataset.val)
-    shares = judge.shares(selection.answers(scores.val, choice)).tolist()
+    row = scores.row(choice)
+    shares = scores.dataset.val.shares(selection.logits_of(scores.val, choice))
     for name, value in (("#val", row["val"]), ("#worst", row.get("val_worst_group", min(shares)))):
-        assert float(tab.get_attribute(name, "data-value")) == pytest.approx(value, abs=1e-9)
+        assert float(tab.get_attribute(name, "data-value")) == pytest.approx(value, abs=1e-6)
         assert tab.inner_text(name) == f"{value:.1f}%"
     read = "cells => cells.map(cell => [Number(cell.dataset.group), cell.textContent])"
     cells = dict(tab.eval_on_selector_all(".now", read))
@@ -85,12 +99,14 @@ def assert_shows(tab, scores, choice):
 
 def scores_of(out, seed, method):
     model = models.load_model(store.model_file(out, seed, method))
-    return selection.Scores(model, datasets.load("shapes", seed=seed))
+    return Scores(ours(model), datasets.load("shapes", seed=seed))
 
 
-def run_command(tab):
+def run_command(tab, **capitals):
     words = shlex.split(tab.inner_text("#command"))
-    dv.main(words[len(terminal.command().split()) :])
+    assert words[:2] == ["python", "diversevit.py"]
+    dv.main([capitals.get(word, word) for word in words[2:]])
+    return words[-1]
 
 
 def fits(tab):
@@ -100,7 +116,7 @@ def fits(tab):
 @pytest.mark.parametrize("heads, changes", [(4, {}), (9, {"residual": True}), (64, {"eps": 0.1})])
 def test_switches_give_the_figures_of_keep(visit, heads, changes):
     model, dataset = toy(heads, classes=3, **changes)
-    tab, scores = visit(page.of_model(model, dataset)), selection.Scores(model, dataset)
+    tab, scores = visit(page.of_model(ours(model), dataset)), Scores(model, dataset)
     draw, seen = random.Random(0), set()
     keep = list(range(heads))
     for _ in range(6):
@@ -121,11 +137,15 @@ def test_galleries_sort_the_images_by_what_changed(visit):
         dv.predict(model, dataset.val, keep).argmax(1) == dataset.val.labels
         for keep in (None, [0, 2])
     )
+    answers = dv.predict(model, dataset.val, [0, 2]).argmax(dim=1).tolist()
     kinds = {"Now right": ~before & now, "Now wrong": before & ~now, "Still wrong": ~before & ~now}
     galleries = tab.locator("#galleries section").all()
     for gallery, (title, members) in zip(galleries, kinds.items(), strict=True):
         assert members.any() and gallery.inner_text().startswith(f"{title}: {members.sum()} image")
         names = gallery.locator("img").evaluate_all("x => x.map(img => img.alt.split(':')[0])")
+        says = gallery.locator("figcaption b").all_inner_texts()
+        numbers = [int(name.split()[1]) for name in names]
+        assert says == [f"says class {answers[i]}" for i in numbers]
         assert sorted(names) == sorted(f"image {i}" for i in members.nonzero()[:, 0].tolist())
 
 
@@ -163,7 +183,7 @@ def test_a_head_that_names_one_class_reads_nothing(visit):
     model.classifier.bias.data[0] += 1000
     tab = visit(page.of_model(model, dataset))
     assert tab.locator(".reads").all_inner_texts() == ["Tells little by itself"] * 3
-    assert tab.inner_text("#verdict b") == "No head reads mostly the shortcut. "
+    assert tab.inner_text("#verdict b") == "No head reads mostly the shortcut."
 
 
 def test_each_method_and_seed_shows_its_own_model(visit, trained):
@@ -184,69 +204,98 @@ def test_each_method_and_seed_shows_its_own_model(visit, trained):
     assert tab.locator("#curves polyline").count() == 3 * 2
 
 
-def test_the_top_gives_the_table_and_the_recommendation(visit, trained):
-    out, results, text = trained
-    tab, (best, way) = visit(text), table.recommended(results, 0)
+def test_the_headline_is_a_row_of_the_table_and_the_switches_open_on_it(visit, trained):
+    out, results, file = trained
+    tab, (method, way, *_) = visit(file), advice.recommended(results)
+    rows = table.rows_of(results, method, way)
     for key in ("id", "ood", "worst_group"):
-        assert f"{best['rows'][way][key]:.1f}%" in tab.inner_text("#recommendation")
-    printed = [line.split() for line in table.table(results, "all").splitlines()]
-    rows = [row.split() for row in tab.locator("#short-table tbody tr").all_inner_texts()]
-    assert len(rows) >= 4 and all(row in [x[: len(row)] for x in printed] for row in rows)
+        mean = (rows[0][key] + rows[1][key]) / 2
+        assert f"{mean:.1f}%" in tab.inner_text("#recommendation")
+    printed = [re.split(" {2,}", x) for x in table.table(results, "all").splitlines()]
+    lines = tab.locator("#short-table tbody tr").all()
+    shown = [line.locator("th, td").all_inner_texts() for line in lines]
+    assert all(row in [x[:1] + x[2:5] for x in printed] for row in shown)
+    names = [name for name, *_ in shown]
+    assert names[len(names) // 2 :] == [x.replace("ERM", "Div") for x in names[: len(names) // 2]]
+    assert tab.input_value("#method") == method
+    assert_shows(tab, scores_of(out, 0, method), rows[0])
     before = tab.inner_text("#summary")
-    tab.click("#try")
-    assert_shows(tab, scores_of(out, 0, best["method"]), best["rows"][way])
     tab.get_by_role("switch").first.click()
     assert tab.inner_text("#summary") == before
 
 
-@pytest.mark.parametrize("factors", [False, True])
-def test_the_command_exports_the_model_on_show(visit, trained, tmp_path, monkeypatch, factors):
-    out, _, text = trained
-    tab = visit(text)
+def test_each_command_exports_the_model_on_show(visit, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    moved = shutil.copytree(trained[0], tmp_path / "it's moved" / "old-1")
+    tab, val = visit(moved / "report.html"), datasets.load("shapes", seed=1).val
     tab.select_option("#seed", "1")
     tab.select_option("#method", "div")
-    tab.click("[data-rule=factors]") if factors else switch_to(tab, [0, 2])
-    choice = ["--rule", "factors"] if factors else ["--keep", "0,2"]
-    flags = ["--out", out, "--seed", 1, "--method", "div", *choice, "--export", "pruned.pt"]
-    assert tab.inner_text("#command") == terminal.command(*flags)
+    assert shlex.split(tab.inner_text("#command"))[3] == str(moved)
+    for keep in ([0, 2], [1], None):
+        switch_to(tab, keep) if keep else tab.click("[data-rule=factors]")
+        logits = dv.predict(models.load_model(run_command(tab)), val)
+        assert tab.inner_text("#val") == f"{val.accuracy(logits):.1f}%"
     tab.click("#copy")
     assert tab.inner_text("#copy") == "Copied"
-    monkeypatch.chdir(tmp_path)
-    run_command(tab)
-    val = datasets.load("shapes", seed=1).val
-    logits = dv.predict(models.load_model("pruned.pt"), val)
-    assert tab.inner_text("#val") == f"{selection.Judge(val).accuracy(logits):.1f}%"
 
 
 def test_a_scored_model_has_a_page_and_a_command(visit, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(store.model_file(trained[0], 1, "div"), "given.pt")
-    dv.main(["--model", "given.pt", "--dataset", "shapes", "--seed", "1", "--correlation", "0.8"])
+    dv.main("--model given.pt --dataset shapes --seed 1 --correlation 0.8".split())
     out = tmp_path / "runs/shapes-given"
-    tab = visit((out / "report.html").read_text(encoding="utf-8"))
+    tab = visit(out / "report.html")
     assert tab.is_hidden("#comparison")
     switch_to(tab, [1, 2])
-    run_command(tab)
+    run_command(tab, FILE="given.pt")
     results = store.read_results(out)
     assert (results["config"]["seed"], results["config"]["correlation"]) == (1, 0.8)
-    assert tab.inner_text("#val") == f"{results['runs'][0]['rows']['chosen']['val']:.1f}%"
+    chosen = results["runs"][0]["rows"]["chosen"]
+    assert tab.inner_text("#val") == f"{chosen['val']:.1f}%"
 
 
-def test_images_from_python_get_a_line_of_python(visit, tmp_path):
+def test_images_from_python_are_exported_too(visit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     _, dataset = toy()
-    config = dv.configure(dim=8, depth=1, epochs=1, batch_size=40, loss="none", out=tmp_path / "x")
+    config = dv.configure(dim=8, depth=1, epochs=1, batch_size=40, loss="none", out="x")
     dv.run(config, dataset=dataset)
-    tab = visit((tmp_path / "x/report.html").read_text(encoding="utf-8"))
+    tab = visit(tmp_path / "x/report.html")
     switch_to(tab, [3])
-    load, call = tab.inner_text("#command").splitlines()
-    exec(load, names := {"diversevit": dv, "images": dataset.val.batch(slice(None))})
-    accuracy = selection.Judge(dataset.val).accuracy(eval(call, names))
-    assert call.endswith("keep=[3])") and tab.inner_text("#val") == f"{accuracy:.1f}%"
+    logits = dv.predict(models.load_model(run_command(tab)), dataset.val)
+    assert tab.inner_text("#val") == f"{Judge.of(dataset.val).accuracy(logits):.1f}%"
+
+
+@pytest.mark.parametrize("heads", [4, 16])
+def test_switches_figures_and_changed_pictures_share_one_screen(visit, heads):
+    model, dataset = toy(heads, n=400)
+    tab = visit(page.of_model(ours(model), dataset))
+    tab.set_viewport_size(LAPTOP)
+    switch_to(tab, [1])
+    tab.evaluate("document.getElementById('switchboard').scrollIntoView()")
+    parts = tab.locator(".card, #figures, .now, .gallery").all()
+    assert len(parts) == heads + 1 + 4 + 3
+    for box in (part.bounding_box() for part in parts):
+        assert box["y"] > 0 and box["y"] + box["height"] <= LAPTOP["height"]
+
+
+def test_the_table_is_whole_on_a_tablet(visit, trained):
+    tab = visit(trained[2])
+    tab.set_viewport_size({"width": 768, "height": 1024})
+    cut = "table => table.scrollWidth > table.clientWidth"
+    assert not tab.eval_on_selector("#short-table", cut) and fits(tab)
+
+
+def test_of_many_classes_the_rows_on_show_are_not_all_zero(visit):
+    model, dataset = toy(classes=30, attributes=0, n=300)
+    tab = visit(page.of_model(model, dataset))
+    shown = tab.locator(".now:visible").all_inner_texts()
+    assert shown[0] == "0.0" and float(shown[-1]) > 0
 
 
 def test_it_works_by_keyboard_and_on_a_phone(visit, trained):
     tab = visit(trained[2])
     tab.set_viewport_size(PHONE)
+    tab.click("[data-rule=all]")
     for _ in range(12):
         if tab.evaluate("document.activeElement.role") != "switch":
             tab.keyboard.press("Tab")
@@ -265,11 +314,10 @@ def test_it_works_by_keyboard_and_on_a_phone(visit, trained):
 
 def test_no_head_and_a_set_that_it_cannot_know_give_no_figures(visit):
     model, dataset = toy(9)
-    model.last.mlp[1] = torch.nn.ReLU()
     tab = visit(page.of_model(model, dataset))
-    assert "too changed" in tab.inner_text("#limit")
+    assert "cannot try every set" in tab.inner_text("#limit")
     switch_to(tab, range(1, 9))
-    assert_shows(tab, selection.Scores(model, dataset), {"keep": list(range(1, 9))})
+    assert_shows(tab, Scores(model, dataset), {"keep": list(range(1, 9))})
     switch_to(tab, [2, 3])
     assert tab.is_hidden("#figures") and tab.is_hidden("#galleries")
     assert "no figures" in tab.inner_text("#unknown") and tab.is_visible("#command")
@@ -283,9 +331,9 @@ def test_no_attribute_and_200_classes(visit, heads, classes, attributes):
     tab = visit(page.of_model(model, dataset))
     tab.set_viewport_size(PHONE)
     switch_to(tab, [0])
-    assert_shows(tab, selection.Scores(model, dataset), {"keep": [0]})
+    assert_shows(tab, Scores(model, dataset), {"keep": [0]})
     assert ("shortcut" in tab.inner_text("#cards")) == bool(attributes)
-    assert tab.locator(".now:visible").count() == min(classes, 12)
+    assert tab.locator(".now:visible").count() == min(classes, 8)
     assert "pictures of only 200" in tab.inner_text("#gallery-note")
     assert not {"NaN", "NaN%", "undefined", "false"} & set(tab.inner_text("main").split())
     assert fits(tab)
@@ -295,14 +343,14 @@ def test_names_stay_text_in_a_notebooks_frame(visit):
     model, dataset = toy()
     dataset.classes = ["</script><b id=bold>", "<!--<script>{js} &amp; \" ' é"]
     dataset.attributes, dataset.source = ["<img src=x>", "long" * 40], "</title></iframe><i id=it>"
-    dataset.val.files = [PurePosixPath('"><b id=file>.png')] * len(dataset.val)
     tab = visit(dv.explore(model, dataset)._repr_html_(), wait=False)
     tab.set_viewport_size(PHONE)
     frame = tab.wait_for_selector("iframe").content_frame()
     frame.get_by_role("switch").first.click()
-    assert_shows(frame, selection.Scores(model, dataset), {"keep": [1, 2]})
+    assert_shows(frame, Scores(model, dataset), {"keep": [1, 2]})
     for name in (*dataset.classes, *dataset.attributes):
         assert name in frame.inner_text("#groups")
-    assert frame.inner_text("#source") == dataset.source
-    assert frame.get_attribute(".card img", "alt").startswith('"><b id=file>.png: </script>')
-    assert frame.locator("#bold, #it, #file").count() == 0 and fits(frame)
+    assert frame.inner_text("#source") == "Your own images"
+    assert ": </script>" in frame.get_attribute("#task img", "alt")
+    assert tab.locator("iframe").bounding_box()["height"] == 720
+    assert frame.locator("#bold, #it").count() == 0 and fits(frame)

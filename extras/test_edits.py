@@ -1,164 +1,241 @@
-"""An edit to the two files reaches every method and every row. Each is made in a copy."""
+"""An edit to the two files reaches every method and every row. Each is in a copy."""
 
+import ast
+import importlib
 import re
 import shutil
-import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 
-from extras.experiment import store
+import diversevit
+from extras.experiment.tests.helpers import flags
 from test_diversevit import source  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
-# Runs in the copy: `table_1`, the command, and the command with its short cuts and our losses.
-PROGRAM = """
-import sys, torch, data, diversevit as dv
-from extras.experiment import run, store
-
-run.write_reports = lambda *_: None
-small = dict(epochs=2, batch_size=20, depth=2, device="cpu")
-flags = [x for name, value in small.items() for x in (f"--{name.replace('_', '-')}", str(value))]
-flags += ["--dataset", "mnist-cifar", "--data", sys.argv[1], "--no-bfloat16", "--jobs", "2"]
-plain = dv.table_1("mnist-cifar", sys.argv[1], **small)
-dv.main([*flags, "--out", "plain"])
-for (one,), record in zip(plain.values(), store.read_results("plain")["runs"]):
-    stored = dv.load_model(f"plain/seed0-{record['method']}.pt")
-    torch.testing.assert_close(stored.state_dict(), one.model.state_dict(), atol=0, rtol=0)
-    assert all(row == {x: record["rows"][way][x] for x in row} for way, row in one.rows.items())
-
-dv.main([*flags, "--out", "fast", "--preset", "brief", "--loss", "eq6,on-data,place"])
-test = data.mnist_cifar(0.9, 0, sys.argv[1]).test
-for record in store.read_results("fast")["runs"]:
-    model = dv.load_model(f"fast/seed0-{record['method']}.pt")
-    for row in (row for row in record["rows"].values() if "factors" not in row):
-        keep = row["keep"] if len(row["keep"]) < 4 else None
-        assert row["test"] == test.accuracy(dv.predict(model, test, keep)), row
-"""
-EVERY = {"erm", "div", "on-data", "place"}
-EDITS = {
-    "ViT.forward": (
-        "tokens = self.trunk(images)",
-        "tokens = self.trunk(torch.cat([0 * images[:, :, :32], images[:, :, 32:]], dim=2))",
-        EVERY,
-    ),
-    "attention beyond seven tokens": (
-        "heads.append(weights[i] @ V)",
-        "heads.append(weights[i][..., :8] @ V[:, :8])",
-        EVERY,
-    ),
-    "dropout in Block": (
-        "return y + self.mlp(self.norm2(y))",
-        "return y + F.dropout(self.mlp(self.norm2(y)), 0.5, self.training)",
-        EVERY,
-    ),
-    "L_ERM": (
-        "cross_entropy(logits, labels)",
-        "cross_entropy(logits, labels, label_smoothing=0.5)",
-        EVERY,
-    ),
-    "L_Div": ("cosines(grads).square()", "cosines(grads).abs()", {"div", "on-data"}),
-    "prune": ("if i in kept else 0)", "if i in kept else -3)", {"place"}),
-    "the loop": ("optimizer.step()", "optimizer.step() if step % 2 else None", EVERY),
-    "a collage": ("collage(digits[dealt],", "collage(255 - digits[dealt],", EVERY),
-    "QUICK": ("depth=2, head_dim=16)", "depth=2, head_dim=16, mlp_dim=9)", EVERY),
-}
+SMALL = dict(epochs=2, batch_size=20, dim=8, head_dim=4, device="cpu")
+FEWER = [  # images, so that `shapes` is quick
+    ("split(0, 4000,", "split(0, 120,"),
+    ("split(1, 400,", "split(1, 36,"),
+    ("test=split(2, 1600, chance", "test=split(2, 72, chance"),
+    ("split(2, 1600, correlation", "split(2, 72, correlation"),
+]
 
 
-def copy(folder, *edits):
-    shutil.copytree(
-        ROOT / "extras/experiment",
-        folder / "extras/experiment",
-        ignore=shutil.ignore_patterns("tests"),
-    )
-    texts = {name: (ROOT / name).read_text("utf-8") for name in ("diversevit.py", "data.py")}
-    for old, new in edits:
+def write(folder, *edits):
+    texts = {x: (ROOT / x).read_text("utf-8") for x in ("diversevit.py", "data.py")}
+    for old, new in (*FEWER, *edits):
         (name,) = [name for name, text in texts.items() for _ in range(text.count(old))]
         texts[name] = texts[name].replace(old, new)
-    for name, text in (texts | {"extras/__init__.py": ""}).items():
+    for name, text in texts.items():
         (folder / name).write_text(text, "utf-8")
-    return folder
 
 
-def python(folder, *words):
-    done = subprocess.run([sys.executable, *words], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout + done.stderr
+@contextmanager
+def edited(folder, *edits):
+    """`diversevit`, imported from an edited copy of the project in `folder`."""
+
+    def forget():
+        ours = [x for x in sys.modules if x.split(".")[0] in ("diversevit", "data", "extras")]
+        return {name: sys.modules.pop(name) for name in ours}
+
+    ignored = shutil.ignore_patterns("tests", "exercises", "studies", "__pycache__")
+    shutil.copytree(ROOT / "extras", folder / "extras", ignore=ignored, dirs_exist_ok=True)
+    write(folder, *edits)
+    originals = forget()
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.syspath_prepend(folder)
+            patch.chdir(folder)
+            patch.setattr(sys, "dont_write_bytecode", True)
+            yield importlib.import_module("diversevit")
+    finally:
+        forget()
+        sys.modules.update(originals)
 
 
-def losses_after(folder, cache, *edits):
-    python(copy(folder, *edits), "-c", PROGRAM, cache)
-    runs = store.read_results(folder / "fast")["runs"]
-    return {run["method"]: [epoch["l_erm"] for epoch in run["history"]] for run in runs}
-
-
-@pytest.fixture(scope="module")
-def unedited(tmp_path_factory, source):  # noqa: F811
-    return losses_after(tmp_path_factory.mktemp("unedited"), source)
-
-
-@pytest.mark.parametrize("name", EDITS)
-def test_an_edit_reaches_every_method_and_row(name, unedited, tmp_path, source):  # noqa: F811
-    old, new, trained_anew = EDITS[name]
-    edited = losses_after(tmp_path, source, (old, new))
-    # Further apart than a short cut's rounding could take them.
-    assert {x for x in edited if edited[x] != pytest.approx(unedited[x], rel=1e-4)} == trained_anew
-
-
-def recipe(title):
-    """The edits of a section of docs/editing.md: each old line, and what replaces it."""
-    section = (
-        (ROOT / "docs/editing.md").read_text("utf-8").split(f"## {title}\n")[1].split("\n## ")[0]
-    )
+def manual(title):
+    """The edits of a section of docs/editing.md: each old text, and the new."""
+    text = (ROOT / "docs/editing.md").read_text("utf-8")
+    section = text.split(f"## {title}\n")[1].split("\n## ")[0]
     for block in re.findall(r"```diff\n(.*?)```", section, re.S):
         lines = block.splitlines()
         yield tuple("\n".join(x[1:] for x in lines if x[:1] != other) for other in "+-")
 
 
-TOY = [
-    "diversevit.py",
-    "--epochs",
-    "1",
-    "--depth",
-    "1",
-    "--dim",
-    "8",
-    "--head-dim",
-    "4",
-    "--seeds",
-    "1",
-]
-TOY += ["--loss", "none", "--device", "cpu"]
+def without_reports(dv):
+    dv.data.tool().reports.write_reports = lambda *_: None
+
+
+def called_by_table_1(cache):
+    """The file and the syntax tree of each function of the two files that it runs."""
+    found = set()
+
+    def note(frame, event, _):
+        found.add((Path(frame.f_code.co_filename), frame.f_code.co_name))
+
+    sys.setprofile(note)
+    try:
+        diversevit.table_1("mnist-cifar", cache, **SMALL)
+    finally:
+        sys.setprofile(None)
+    for file in (ROOT / "diversevit.py", ROOT / "data.py"):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.FunctionDef) and (file, node.name) in found:
+                yield file, node
+
+
+def test_breaking_what_table_1_calls_to_train_or_score_breaks_the_command(source, tmp_path):  # noqa: F811
+    # These read table_1's arguments, or print its lines.
+    others = {"table_1", "settings_for", "table", "__str__", "check_version"}
+    broken = []
+    for file, node in called_by_table_1(source):
+        lines = file.read_text("utf-8").splitlines(keepends=True)
+        first = node.body[0]
+        if node.name in others or "stream" in [x.arg for x in node.args.args]:
+            continue
+        before = "".join(lines[node.lineno - 1 : first.lineno + 2])
+        lines.insert(first.lineno - 1, " " * first.col_offset + "1 / 0\n")
+        bomb = "".join(lines[node.lineno - 1 : first.lineno + 3])
+        where = flags(dataset="mnist-cifar", data=source, out=len(broken), **SMALL)
+        with pytest.raises(BaseException, match="division by zero"), edited(
+            tmp_path, (before, bomb)
+        ) as dv:
+            without_reports(dv)
+            dv.main(where)
+        broken.append(node.name)
+    assert {"fit", "scores", "accuracy", "training", "select_heads"} < set(broken)
+    assert {"methods", "attention", "objective", "by_head", "prune"} < set(broken)
+
+
+def losses_after(folder, *edits, pictures=False):
+    """Checks that table_1 and the command agree, and gives each method's L_ERM."""
+    with edited(folder, *edits) as dv:
+        if not pictures:
+            without_reports(dv)
+        runs = dv.table_1(**SMALL)
+        plain = dv.run(dv.configure(**SMALL, seeds=1, plain=True, out="plain"))
+        for (run,), stored in zip(runs.values(), plain["runs"], strict=True):
+            model = dv.load_model(f"plain/seed0-{stored['method']}.pt")
+            weights = model.state_dict(), run.model.state_dict()
+            torch.testing.assert_close(*weights, atol=0, rtol=0)
+            for way, row in run.rows.items():
+                assert row.items() <= stored["rows"][way].items()
+
+        more = dict(seeds=1, jobs=2, loss="eq6,on-data,place", bfloat16=False)
+        fast = dv.run(dv.configure(**SMALL, **more, out="fast"))
+        test = dv.data.shapes(0.9, 0).test
+        for stored in fast["runs"]:
+            model = dv.load_model(f"fast/seed0-{stored['method']}.pt")
+            for row in (row for row in stored["rows"].values() if "factors" not in row):
+                keep = row["keep"] if len(row["keep"]) < 4 else None
+                assert row["test"] == test.accuracy(dv.predict(model, test, keep)), row
+        if pictures:
+            dv.data.draw_runs(runs).savefig("figure-2.png")
+            dv.main(flags(out="fast", export="pruned.pt"))
+        return {x["method"]: [e["l_erm"] for e in x["history"]] for x in fast["runs"]}, fast
+
+
+@pytest.fixture(scope="module")
+def unedited(tmp_path_factory):
+    return losses_after(tmp_path_factory.mktemp("unedited"))[0]
+
+
+def moved(losses, unedited):
+    """The methods that are further apart than rounding could take them."""
+    return {x for x in losses if losses[x] != pytest.approx(unedited.get(x, []), rel=1e-4)}
+
+
+EVERY = {"erm", "div", "erm-tuned", "on-data", "place"}
+EDITS = {
+    "ViT.forward": ("self.trunk(images)", "self.trunk(images.flip(2))", EVERY),
+    "attention": ("weights[i] @ V)", "weights[i][..., :8] @ V[:, :8])", EVERY),
+    "dropout": ("self.mlp(self.norm2(y))", "F.dropout(self.mlp(self.norm2(y)), 0.5, self.training)", EVERY),
+    "L_ERM": ("(logits, labels)", "(logits, labels, label_smoothing=0.5) + 1", EVERY),
+    "L_Div": ("cosines(grads).square()", "cosines(grads).abs()", {"div", "on-data"}),
+    "prune": ("if i in kept else 0 ", "if i in kept else -3 ", {"place"}),
+    "the loop": ("optimizer.step()", "optimizer.step() if step % 2 else None", EVERY),
+    "a collage": ("collage(draw_bars(cues, rng),", "collage(~draw_bars(cues, rng),", EVERY),
+    "MINI_MODEL": ("MINI_MODEL = ViTConfig(", "MINI_MODEL = ViTConfig(mlp_dim=9, ", EVERY),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_reaches_every_method_and_row(name, unedited, tmp_path):
+    old, new, trained_anew = EDITS[name]
+    assert moved(losses_after(tmp_path, (old, new))[0], unedited) == trained_anew
+
+
+IN_FIT = "keep = select_heads(alone, val)", "keep = [0, 2]"
+KEPT = "        return heads, weights", "        self.kept = weights\n        return heads, weights"
+
+
+@pytest.mark.parametrize(
+    ("edits", "trained_anew", "heads", "classes"),
+    [
+        (list(manual("Let Sel keep two heads")), set(), 2, 2),
+        ([IN_FIT], set(), 2, 2),
+        (list(manual("Pool all tokens")), EVERY, 1, 2),
+        (list(manual("Add a class")), EVERY, 1, 3),
+        ([KEPT], set(), 1, 2),
+        (list(manual("Add a method")), {"div-early"}, 1, 2),
+    ],
+)
+def test_these_edits_work_to_the_pictures_and_the_export(
+    edits, trained_anew, heads, classes, unedited, tmp_path
+):
+    losses, results = losses_after(tmp_path, *edits, pictures=True)
+    assert moved(losses, unedited) == trained_anew
+    assert {len(run["rows"]["head"]["keep"]) for run in results["runs"]} == {heads}
+    assert len(results["data"]["classes"]) == classes
+    assert (tmp_path / "fast/report.png").exists() and (tmp_path / "pruned.pt").exists()
 
 
 def test_the_manual_adds_a_setting(tmp_path):
-    copy(tmp_path, *recipe("Add a setting"))
-    for value in ("0", "0.5"):
-        python(tmp_path, *TOY, "--smoothing", value, "--out", value)
-    plain, smooth = (store.read_results(tmp_path / value) for value in ("0", "0.5"))
-    assert smooth["config"]["smoothing"] == 0.5
-    assert smooth["runs"][0]["history"][0]["l_erm"] > plain["runs"][0]["history"][0]["l_erm"] + 0.01
+    with edited(tmp_path, *manual("Add a setting")) as dv:
+        dv.main(["--sweep", "smoothing=0,0.9", *flags(out="out", seeds=1, **SMALL)])
+        cells = [dv.data.tool().store.read_results(x) for x in sorted(Path("out").glob("smo*"))]
+        assert dv.table_1(smoothing=0.5, **SMALL)
+    assert [cell["config"]["smoothing"] for cell in cells] == [0, 0.9]
+    plain, smooth = [cell["runs"][0]["history"][-1]["l_erm"] for cell in cells]
+    assert smooth != pytest.approx(plain, abs=1e-3)
 
 
-def test_the_manual_changes_the_model_and_only_that_outdates_a_run(tmp_path):
-    python(copy(tmp_path / "a"), *TOY, "--out", "run")
-    moved = (tmp_path / "a").rename(tmp_path / "moved")
-    assert "Reusing 2 stored runs, and training 0" in python(moved, *TOY, "--out", "run")
-    shutil.copy(copy(tmp_path / "b", *recipe("Change the model")) / "diversevit.py", moved)
-    assert "the code changed since" in python(moved, *TOY, "--out", "run")
-    old, new = (torch.load(moved / x / "seed0-erm.pt")["weights"] for x in ("run/old-1", "run"))
-    assert not torch.equal(old["classifier.weight"], new["classifier.weight"])
+def test_only_a_change_of_the_code_that_runs_outdates_a_run(tmp_path, capsys):
+    def reused(dv):
+        without_reports(dv)
+        dv.main(flags(out=tmp_path / "run", seeds=1, **SMALL))
+        return "Reusing 3" in capsys.readouterr().err
+
+    autoreload = pytest.importorskip("IPython.extensions.autoreload")
+    sharper = list(manual("Change the model"))
+    with edited(tmp_path / "a") as dv:
+        assert not reused(dv)
+    with edited(tmp_path / "b") as dv:
+        assert reused(dv)
+        write(tmp_path / "b", *sharper)  # on disk alone: the old code still runs
+        assert not reused(dv)
+        before = (tmp_path / "run/seed0-erm.pt").read_bytes()
+        autoreload.superreload(dv)
+        assert not reused(dv)
+        assert (tmp_path / "run/seed0-erm.pt").read_bytes() != before
+        write(tmp_path / "b")  # undone on disk alone
+        assert not reused(dv)
+    with edited(tmp_path / "c") as dv:
+        assert not reused(dv)
+        write(tmp_path / "c", *sharper)
+        importlib.reload(dv)  # which leaves the tool's subclasses as they were
+        with pytest.raises(SystemExit, match="Block was reloaded"):
+            reused(dv)
 
 
-def test_the_manual_adds_a_collage(tmp_path):
-    copy(tmp_path, *recipe("Add a collage"))
-    assert "ERM + Sel" in python(tmp_path, *TOY, "--dataset", "swapped", "--out", "run")
-    program = """
-import data, diversevit
-diversevit.table_1("swapped", epochs=1, depth=1, dim=8)
-plain, swapped = (data.COLLAGES[x](0.9, 0, "").val.inputs for x in ("shapes", "swapped"))
-assert (plain[::2, :, :24] == swapped[::2, :, 24:]).all() and (plain[1::2] == swapped[1::2]).all()
-"""
-    assert "shapes, with its halves swapped" in python(tmp_path, "-c", program)
+def test_the_manual_adds_a_collage(tmp_path, capsys):
+    with edited(tmp_path, *manual("Add a collage")) as dv:
+        dv.main(flags(dataset="swapped", **SMALL))
+        dv.table_1("swapped", **SMALL)
+        plain, swapped = [dv.data.make(x, 0.9, 0, "").val.inputs for x in ("shapes", "swapped")]
+    assert capsys.readouterr().out.count("shapes, with its halves swapped") == 2
+    assert plain[::2, :, :24].equal(swapped[::2, :, 24:]) and plain[1::2].equal(swapped[1::2])

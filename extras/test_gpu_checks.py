@@ -3,13 +3,13 @@
 import pytest
 
 from extras import gpu_checks
-from extras.experiment import cli
+from extras.experiment.settings.flags import main_parser
 
 
 def test_each_training_piece_is_a_command_with_a_folder_of_its_own(tmp_path):
-    pieces = gpu_checks.pieces("cache", tmp_path, "3").values()
-    flags = [cli.main_parser().parse_args(x[1:]) for x in pieces if x[0] == "diversevit.py"]
-    assert len({each.out for each in flags}) == len(flags) == 4
+    pieces = gpu_checks.pieces("cache", tmp_path).values()
+    flags = [main_parser().parse_args(x[1:]) for x in pieces if x[0] == "diversevit.py"]
+    assert len({each.out for each in flags}) == len(flags) == 2
     assert {x.device for x in flags} == {"cuda"}
 
 

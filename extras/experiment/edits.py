@@ -137,9 +137,25 @@ def texts() -> list[str]:
 
 
 TOOL_AS_IMPORTED = texts()[2:]
+CLASSES: list[tuple[ModuleType, type]] = [(dv, dv.Block), (dv, dv.Trunk), (dv, dv.ViT), (dv, dv.Recipe)]
+CLASSES += [(dv, dv.ViTConfig), (data, data.Split), (data, data.Dataset)]
+
+
+def refuse_old_classes() -> None:
+    """The tool's classes build on those that it imported, and a reload makes others."""
+    for module, old in CLASSES:
+        new = getattr(module, old.__name__)
+        if codes(new) != codes(old):
+            problem = f"{old.__name__} was reloaded, and the tool still has the old one"
+            raise data.InputError(f"{problem}: restart Python, or use %autoreload")
+
+
+def codes(owner: type) -> dict[str, CodeType]:
+    return {k: x.__code__ for k, x in vars(owner).items() if inspect.isfunction(x)}
 
 
 def code_digest() -> str:
+    refuse_old_classes()
     return text_digest([TOOL_AS_IMPORTED, texts(), stamp(digests(dv) | digests(data))])
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import diversevit as dv
 from diversevit import Block, Keep, Seen, Trunk, ViT, ViTConfig
 
 from .. import edits
@@ -143,7 +144,7 @@ def with_windows(model: ViT) -> ViT:
 def faster(model: ViT, short_cuts: frozenset[str], bfloat16: bool = False) -> ViT:
     """Build a model of the tool's own on from a plain one. Its weights stay."""
     config = model.config
-    if type(model.trunk) is Trunk:
+    if type(model.trunk) is dv.Trunk:
         trunk = ToolTrunk(model.trunk.config)
         trunk.short_cuts = short_cuts
         trunk.rounds = bfloat16

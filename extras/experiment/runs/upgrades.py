@@ -34,6 +34,7 @@ def results_1_to_2(results: Json) -> None:
 def results_2_to_3(results: Json) -> None:
     """Version 2 does not list its files, and its `mini` implies the warm-up control."""
     config, about = results["config"], results["data"]
+    results.setdefault("warnings", [])
     if "erm-warmup" in results["methods"]:
         config["loss"] += ",warm-up"
     runs = results["runs"] + results["ceilings"]

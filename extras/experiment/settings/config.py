@@ -85,7 +85,8 @@ class Config(Recipe, ViTConfig):
         data.up_to(1, vars(self), "correlation")
         data.up_to(float("inf"), vars(self), "erm_lr", *LAMBDAS.values())
         for name, most in HIGHEST.items():
-            data.up_to(most, vars(self), name)
+            if getattr(self, name) > most:
+                raise data.InputError(f"{name} must be at most {most:,}")
         for name in self.losses:
             if name not in LOSSES:
                 known = ", ".join(LOSSES)

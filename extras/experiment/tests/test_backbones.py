@@ -10,7 +10,7 @@ import torch
 
 import data
 import diversevit as dv
-from extras.experiment import store
+from extras.experiment.runs import store
 from extras.experiment.tests.helpers import flags
 
 
@@ -20,13 +20,13 @@ def test_a_backbone_without_the_extra_says_what_to_install(monkeypatch):
         dv.ViT.from_pretrained("facebook/dinov2-small")
 
 
-def saved(folder, family="ViT", **fields):
+def saved(folder, family="ViT", kind="Model", **fields):
     transformers = pytest.importorskip("transformers")
     shape = dict(hidden_size=8, num_hidden_layers=2, num_attention_heads=2, image_size=8)
     shape |= {"patch_size": 4} | ({"intermediate_size": 12} if family == "ViT" else {})
     torch.manual_seed(0)
     config = getattr(transformers, f"{family}Config")(**shape | fields)
-    model = getattr(transformers, f"{family}Model")(config).eval().requires_grad_(False)
+    model = getattr(transformers, family + kind)(config).eval().requires_grad_(False)
     for weights in model.parameters():
         weights += 0.3 * torch.randn_like(weights)
     model.save_pretrained(folder)
@@ -130,6 +130,53 @@ def test_other_weights_are_noticed_and_predictions_are_the_tables(
     assert "the pretrained weights changed since" in capsys.readouterr().err
 
     plain = dv.ViT.forward  # an edit that cached tokens would skip
-    monkeypatch.setattr(dv.ViT, "forward", lambda m, x, *rest: plain(m, x.flip(1), *rest))
-    with pytest.raises(SystemExit, match="do not give what model.images. gives"):
-        dv.main([*words, "--retrain", "--jobs", "2"])
+    monkeypatch.setattr(dv.ViT, "forward", lambda m, x, *a: plain(m, x.flip(1), *a))
+    with pytest.raises(SystemExit, match="would skip your edit to ViT.forward"):
+        dv.main(words)
+
+
+def test_an_edit_to_the_trunk_computes_the_tokens_again(folder, tmp_path, monkeypatch):
+    saved(tmp_path / "weights")
+    trunk = dv.ViT.from_pretrained(tmp_path / "weights", image_size=8).trunk
+
+    def tokens():
+        dataset = data.load(folder, tmp_path / "cache", image_size=8, trunk=trunk)
+        return dataset.val.batch(slice(None))
+
+    before, plain = tokens(), dv.Trunk.forward
+    monkeypatch.setattr(dv.Trunk, "forward", lambda trunk, x: 2 * plain(trunk, x))
+    torch.testing.assert_close(tokens(), 2 * before, atol=1e-3, rtol=1e-3)
+
+
+def test_the_hub_is_asked_once_and_the_data_folder_then_works_offline(
+    folder, tmp_path, monkeypatch, no_pictures
+):
+    saved(tmp_path / "hub")
+    asked = []
+
+    def download(name, **_):
+        asked.append(name)
+        return tmp_path / "hub"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    settings = dict(dataset=folder, backbone="some/model", image_size=8, epochs=1)
+    dv.main(flags(data=tmp_path / "cache", out=tmp_path / "a", seeds=2, **settings))
+    stick = (tmp_path / "cache").rename(tmp_path / "stick")
+    dv.main(flags(data=stick, out=tmp_path / "b", **settings))
+    assert asked == ["some/model"]
+
+
+def test_a_fine_tuned_classifier_keeps_its_logits_classes_and_size(tmp_path):
+    names = {0: "oak", 1: "ash", 2: "elm"}
+    theirs = saved(tmp_path, kind="ForImageClassification", id2label=names)
+    ours, images = dv.ViT.from_pretrained(tmp_path), torch.rand(2, 3, 8, 8)
+    assert ours.classes == ["oak", "ash", "elm"] and type(ours.trunk) is dv.Trunk
+    torch.testing.assert_close(ours(images), theirs(2 * images - 1).logits)
+    assert dv.ViT.from_pretrained(tmp_path, classes=5)(images).shape == (2, 5)
+
+
+def test_a_classifier_that_we_cannot_follow_is_refused(tmp_path):
+    saved(tmp_path, "Dinov2", "ForImageClassification")
+    with pytest.raises(data.InputError, match="reads the mean of the patches too"):
+        dv.ViT.from_pretrained(tmp_path)
+    assert dv.ViT.from_pretrained(tmp_path, classes=2).classes == ["0", "1"]

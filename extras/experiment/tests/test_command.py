@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,8 +19,12 @@ from PIL import Image
 
 import data
 import diversevit as dv
-from extras.experiment import cli, devices, losses, models, plots, table
-from extras.experiment.config import FLAGS, OPTIONS, Config, enough_steps, flag
+from extras.experiment import cli, terminal
+from extras.experiment.runs import devices, plan, store, threads
+from extras.experiment.settings.config import Config, flag
+from extras.experiment.settings.flags import FLAGS, MEANINGS
+from extras.experiment.settings.presets import enough_steps
+from extras.experiment.views import plots
 from extras.experiment.tests.helpers import ROOT, TINY, contents, edit, flags, numbers, read
 
 
@@ -32,13 +37,13 @@ def test_the_command_prints_the_table_and_writes_its_files(source, tmp_path):
         check=True,
     )
     names = [line.split("  ")[0] for line in done.stdout.decode().splitlines()[4:9]]
-    assert names == ["ERM", "Div", "ERM + Sel", "Div + Sel", ""] and b"subset" not in done.stdout
+    assert names == ["ERM", "ERM + Sel", "Div", "Div + Sel", ""] and b"subset" not in done.stdout
     for said in (b"One seed decides nothing", b"Trained on ", b"--out out --export pruned.pt"):
         assert said in done.stdout
     assert Image.open(tmp_path / "out/report.png").width == 1100
-    assert "report.html" in contents(tmp_path / "out")
+    assert {"report.html", "results.csv"} <= set(contents(tmp_path / "out"))
     results = json.loads((tmp_path / "out/results.json").read_text())
-    assert results["version"] == 2 and results["config"]["epochs"] == 2
+    assert results["version"] == 3 and results["config"]["epochs"] == 2
     for run, method in zip(results["runs"], ("erm", "div"), strict=True):
         assert (run["seed"], run["method"]) == (0, method) and run["seconds"] > 0
         assert [head.keys() >= {"robust", "spurious"} for head in run["heads"]] == [True] * 4
@@ -50,12 +55,12 @@ def test_the_command_prints_the_table_and_writes_its_files(source, tmp_path):
 
 def test_a_seed_fixes_the_numbers_and_moves_data_and_weights(command, source):
     assert numbers(command(out="a")) == numbers(command(out="b"))
-    configs = [dv.configure(dataset="mnist-cifar", data=source, seed=seed) for seed in (0, 1)]
     datasets = [data.load("mnist-cifar", source, seed=seed) for seed in (0, 1)]
     assert not torch.equal(datasets[0].train.inputs, datasets[1].train.inputs)
-    assert not torch.equal(
-        *(models.build(losses.Method("div", x), datasets[0]).trunk.cls for x in configs)
-    )
+    out = Path(command(lr=0, seeds=2)["config"]["out"])
+    names = "seed0-erm.pt", "seed0-div.pt", "seed1-div.pt"
+    erm, div, other = [dv.load_model(out / name).trunk.cls for name in names]
+    assert torch.equal(erm, div) and not torch.equal(div, other)
 
 
 def test_erm_and_div_differ_in_lambda_alone(command):
@@ -71,29 +76,25 @@ def test_several_seeds_give_the_spread_and_the_ceiling(command, capsys):
     assert results["runs"][:2] == first["runs"]  # even their seconds: they were not trained again
     ood = [run["rows"]["all"]["ood"] for run in results["runs"]]
     printed = capsys.readouterr().out
-    assert table.spread(ood[::2]) in printed
-    assert table.interval([ood[1] - ood[0], ood[3] - ood[2]]) in printed
+    assert data.spread(ood[::2]) in printed
+    gain, seeds = map(re.escape, data.difference(ood[1::2], ood[::2]))
+    assert re.search(rf"\n\(Div\) - \(ERM\) +{gain} +{seeds}\n", printed)
     assert len(results["ceilings"]) == 2 and "\nCeiling " in printed
 
 
 def test_the_paper_preset_builds_the_papers_model():
     config = dv.configure(dataset="mnist-cifar", preset="paper")
     paper = dv.ViTConfig((64, 32), 4, dim=64, depth=6, heads=4, head_dim=64, mlp_dim=128, classes=2)
-    assert models.shape_for(config, (3, 64, 32), 2) == paper
+    assert config.shape().filled_in() == paper.filled_in()
     assert (config.schedule, config.best_epoch) == ("steps", True)
 
 
 def test_erm_lr_changes_erm_alone_and_the_table_says_so(command, capsys):
     slow, fast = command(out="a", lr=1e-4), command(out="b", lr=1e-2)
-    assert "at rate" not in capsys.readouterr().out
+    assert "another rate" not in capsys.readouterr().out
     assert numbers(command(lr=1e-2, erm_lr=1e-4)) == [numbers(slow)[0], numbers(fast)[1]]
-    assert "ERM trained at rate 0.0001 and the rest at 0.01" in capsys.readouterr().out
-
-
-def test_the_interval_is_students():
-    assert table.spread([1, 2, 3]) == "2.0 ± 1.0"
-    assert table.interval([0, 20]) == "+10.0 [-117.1, +137.1]"  # t = 12.706
-    assert table.interval([-30, 30] * 5) == "+0.0 [-22.6, +22.6]"  # t = 2.262
+    printed = capsys.readouterr().out
+    assert re.search(r"ERM +0.0001 .*Div +0.01 .*ERM had another rate", printed, re.S)
 
 
 def test_data_py_draws_each_group_with_its_count(source, tmp_path, capsys):
@@ -106,19 +107,19 @@ def test_help_gives_each_option_its_meaning_and_default(capsys):
     with pytest.raises(SystemExit):
         dv.main(["--help"])
     text = "".join(capsys.readouterr().out.split())
-    for field in (OPTIONS[name] for name in FLAGS):
-        default = "none" if field.default == "" else field.default
-        meaning = f"{field.metadata.get('help', 'see diversevit.py')}(default:{default}"
-        assert flag(field.name) in text and "".join(meaning.split()) in text
+    for name in FLAGS:
+        assert flag(name) in text and "".join(f"{MEANINGS[name]}(default:".split()) in text
+    assert "(default:5,16formnist-cifar,3forwaterbirds)" in text
+    assert text.index("--export") < text.index("--rules") < text.index("--head-dim")
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"device": "cuda:99"}, "cuda:99 is not available; this machine has .*cpu$"),
-        ({"epochs": 0}, "--epochs must be from 1"),
-        ({"lam": "nan"}, "--lam must be from 0"),
-        ({"correlation": 90}, "--correlation must be from 0 to 1"),
+        ({"epochs": 0}, "epochs must be a whole number from 1"),
+        ({"lam": "nan"}, "lam must be from 0"),
+        ({"correlation": 90}, "correlation must be from 0 to 1"),
         ({"dataset": "nowhere"}, "is not shapes, mnist-cifar, waterbirds or a folder"),
         ({"backbone": "any"}, "--backbone applies only to folders"),
         ({"dataset": "waterbirds"}, "applies only without a backbone"),
@@ -128,13 +129,13 @@ def test_help_gives_each_option_its_meaning_and_default(capsys):
         ({"lr": 1e9, "decay": 1e9}, "turned NaN"),
         ({"loss": "eq6,ondata"}, "not 'ondata'"),
         ({"lam_place": 0}, "applies only to --loss place"),
-        ({"dim": 10**6}, "--dim must be from 1 to 4,096"),
-        ({"depth": 10**5}, "--depth must be from 1 to 64"),
+        ({"dim": 10**6}, "dim must be at most 4,096"),
+        ({"depth": 10**5}, "depth must be at most 64"),
         ({"dim": 4096, "depth": 64}, "weights, and the limit is"),
-        ({"dataset": "nowhere", "image_size": 10**5}, "--image-size must be from"),
+        ({"dataset": "nowhere", "image_size": 10**5}, "image_size must be at most"),
         ({"dataset": "nowhere", "image_size": 2048}, "patches, and the limit is"),
         ({"dataset": "nowhere", "correlation": 0}, "applies only to shapes"),
-        ({"schedule": "cosine"}, "--schedule cosine is not"),
+        ({"schedule": "cosine"}, "schedule must be cycle"),
         ({"csv": "a.csv"}, "--csv does not apply without --model"),
     ],
 )
@@ -174,7 +175,7 @@ def test_numpys_numbers_are_plain_numbers(tiny):
     dv.run(dv.configure(**tiny | {"lam": np.float32(0.5), "seed": np.int64(1), "dim": np.int32(8)}))
     assert dv.load_model(tiny["out"] / "seed1-div.pt").config.dim == 8
     assert (
-        dv.configure(lam=3).out == dv.configure(lam=np.float64(3)).out == "runs/shapes-quick-lam3.0"
+        dv.configure(lam=3).out == dv.configure(lam=np.float64(3)).out == "runs/shapes-mini-lam3.0"
     )
 
 
@@ -205,7 +206,7 @@ def test_workers_run_side_by_side_and_a_failure_stops_them_all():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        list(devices.side_by_side([endless, failing], jobs=2, threads=1))
+        list(threads.side_by_side([endless, failing], 2, 1, torch.device("cpu")))
     assert threading.active_count() == before
 
 
@@ -222,58 +223,67 @@ def test_ctrl_c_ends_every_worker(source, tmp_path):
         assert b"Stopped." in running.communicate(timeout=120)[1] and running.returncode == 130
 
 
-def test_on_shapes_the_command_runs_mini_with_its_control(
-    source, no_pictures, tmp_path, monkeypatch, capsys
-):
+@pytest.fixture
+def small_shapes(source, tmp_path, monkeypatch):
+    def stand_in(correlation, seed, cache):
+        return data.mnist_cifar(correlation, seed, source)
+
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(data.COLLAGES, "shapes", data.mnist_cifar)  # whose stand-in is small
-    dv.main(flags(data=source, **TINY))
-    printed, (out,) = capsys.readouterr().out, tmp_path.glob("runs/shapes-mini-*")
-    runs = json.loads((out / "results.json").read_text())["runs"]
-    assert [(x["seed"], x["method"]) for x in runs] == [
-        (s, x) for s in range(3) for x in ("erm", "div", "erm-warmup")
-    ]
-    names = [
-        line.split("  ")[0] for line in printed.splitlines() if line.endswith(("nothing", "labels"))
-    ]
-    assert names == [
-        "ERM",
-        "Div",
-        "ERM + Sel",
-        "Div + Sel",
-        "ERM + warm-up *",
-        "ERM + warm-up + Sel *",
-    ]
-    gains = [
-        runs[i + 1]["rows"]["head"]["ood"] - runs[i + 2]["rows"]["head"]["ood"] for i in (0, 3, 6)
-    ]
-    assert f"and {table.interval(gains)} with Sel" in printed
-    dv.main(flags(data=source, rules="all", **TINY))
+    monkeypatch.setitem(data.COLLAGES, "shapes", stand_in)
+
+
+def test_on_shapes_the_command_and_python_run_mini_with_its_control(
+    small_shapes, no_pictures, capsys
+):
+    dv.main(flags(lr=0.02, **TINY))
+    printed, (out,) = capsys.readouterr().out, Path().glob("runs/shapes-mini-*")
+    runs = store.read_results(out)["runs"]
+    rates = {"erm": 0.02, "div": 0.02, "erm-tuned": dv.MINI_RECIPE.tuned_lr}
+    expected = [(seed, *method) for seed in range(3) for method in rates.items()]
+    assert [(x["seed"], x["method"], x["rate"]) for x in runs] == expected
+    assert "\nERM, tuned + Sel *" in printed and "[" not in printed
+    assert "(Div + Sel) - (ERM, tuned + Sel)" in printed
+    dv.main(flags(lr=0.02, rules="all", **TINY))
     printed = capsys.readouterr()
     assert "Div + subset" in printed.out and "training 0" in printed.err
-    assert (
-        dv.configure().preset
-        == cli.with_preset({"dataset": "pets"}).get("preset", "quick")
-        == "quick"
-    )
+    assert dv.configure(lr=0.02, **TINY).out == out.as_posix()
+    assert [dv.configure(dataset=x).preset for x in ("pets", "mnist-cifar")] == ["quick"] * 2
 
 
-def test_on_real_images_mini_sees_pixels_as_the_paper_does_unless_given_a_stem():
-    def entrance(**settings):
-        config = dv.configure(dataset="mnist-cifar", **settings)
-        return config.stem, config.mean, config.std
+def test_with_no_flag_table_1_runs_and_the_tool_keeps_those_very_runs(
+    small_shapes, monkeypatch, capsys
+):
+    fitted, fit = [], dv.fit
+    monkeypatch.setattr(dv, "fit", lambda *x, **y: fitted.append(fit(*x, **y)) or fitted[-1])
+    dv.main([])
+    printed, out = capsys.readouterr().out, Path("runs/first-run")
+    assert printed.index("Seed 0, ERM: ") < printed.index("worst group")
+    for run, stored in zip(fitted, store.read_results(out)["runs"], strict=True):
+        model = dv.load_model(store.model_file(out, stored["seed"], stored["method"]))
+        assert torch.equal(model.classifier.weight, run.model.classifier.weight.cpu())
+        assert run.rows["head"].items() <= stored["rows"]["head"].items()
+        assert "factors" in stored["rows"] and "blind" not in stored["rows"]
+    assert {"figure-2.png", "report.html"} <= set(contents(out))
+    dv.main(flags(out=out, export="pruned.pt", method="div", rule="sel"))
+    assert f"OOD {fitted[1].rows['head']['ood']:.1f}%" in capsys.readouterr().out
 
-    assert entrance(preset="mini") == entrance(preset="paper") != entrance(preset="quick")
-    assert entrance(preset="mini", stem=True) == entrance(preset="quick")
+
+def test_the_warm_up_control_has_the_shared_rate():
+    def recipes(**settings):
+        config = dv.configure(loss="eq6,warm-up", tuned_lr=0, lr=0.5, **settings)
+        return [(x.config.warmup, x.config.lr) for x in plan.methods(config, {})]
+
+    assert recipes(epochs=10) == [(0, 0.5), (0, 0.5), (2, 0.5)]
+    assert recipes(warmup=3) == [(3, 0.5)] * 3
 
 
-def test_a_given_warm_up_applies_to_every_method():
-    def warmups(**settings):
-        return [
-            x.config.warmup for x in losses.methods(dv.configure(preset="mini", **settings), {})
-        ]
-
-    assert warmups(epochs=10) == [0, 0, 2] and warmups(warmup=3) == [3, 3, 3]
+@pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell")
+def test_a_printed_command_names_this_python_unless_it_is_on_the_path(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable))
+    assert terminal.command("--seeds", 2) == "python diversevit.py --seeds 2"
+    monkeypatch.setenv("PATH", "")
+    assert os.path.dirname(sys.executable) in terminal.command()
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from torchvision.datasets import CIFAR10, MNIST
 from diversevit import data
 from test_diversevit import source_arrays
 
-from .. import datasets
+from ..inputs import datasets, downloads
 from .helpers import read
 
 
@@ -39,7 +39,7 @@ def host(tmp_path, monkeypatch):
         monkeypatch.setattr(MNIST, "mirrors", [url])
         monkeypatch.setattr(CIFAR10, "url", url + CIFAR10.filename)
         monkeypatch.setattr(data, "CIFAR_COPY", url + "copy.tar.gz")
-        monkeypatch.setattr(datasets, "WATERBIRDS_URL", url + "birds.tar.gz")
+        monkeypatch.setattr(downloads, "WATERBIRDS_URL", url + "birds.tar.gz")
         yield folder, server
         server.shutdown()
 
@@ -146,6 +146,18 @@ def test_a_download_has_a_time_limit_that_ends_with_it(host, tmp_path, monkeypat
     assert all(limits) and socket.getdefaulttimeout() == before
 
 
+def test_the_two_files_give_up_on_a_silent_copy_and_ask_the_host(
+    host, tmp_path, monkeypatch
+):
+    publish_mnist_and_cifar(host[0], monkeypatch)
+    limit = socket.setdefaulttimeout
+    monkeypatch.setattr(socket, "setdefaulttimeout", lambda x: limit(x and x / 15))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/copy.tar.gz"
+        monkeypatch.setattr(data, "CIFAR_COPY", url)
+        assert "lossless" in data.mnist_cifar(0.9, 0, tmp_path / "cache").source
+
+
 def test_a_users_own_archives_are_never_changed(host, tmp_path, monkeypatch):
     publish_mnist_and_cifar(host[0], monkeypatch)
     (cache := tmp_path / "cache").mkdir()
@@ -176,7 +188,7 @@ def test_waterbirds_is_checked_and_unpacked(host, folder, tmp_path, monkeypatch,
         data.load("waterbirds", cache)
     assert len(list(cache.iterdir())) == by_hand
     checksum = hashlib.sha256(archive.read_bytes()).hexdigest()
-    monkeypatch.setattr(datasets, "WATERBIRDS_SHA256", checksum)
+    monkeypatch.setattr(downloads, "WATERBIRDS_SHA256", checksum)
     assert datasets.digest(data.load("waterbirds", cache)) == datasets.digest(read(folder))
     assert (cache / archive.name).exists() == by_hand
     assert ("100%" in capsys.readouterr().err) != by_hand  # the download's progress

@@ -18,7 +18,7 @@ from PIL import Image
 import diversevit as dv
 from diversevit import data
 
-from .. import datasets, folders, images, listing
+from ..inputs import datasets, images, listing
 from .helpers import CLASSES, edit, read, without
 
 RELEASE_1 = Path(__file__).parent / "release-1"
@@ -324,8 +324,8 @@ def test_a_file_that_is_not_what_its_name_says_is_named_for_what_it_is(folder):
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
-        ({"correlation": 90}, "between 0 and 1"),
-        ({"correlation": "0.9"}, "between 0 and 1"),
+        ({"correlation": 90}, "from 0 to 1"),
+        ({"correlation": "0.9"}, "from 0 to 1"),
         ({"seed": -1}, "seed must be a whole number"),
         ({"seed": 0.5}, "seed must be a whole number"),
         ({"dataset": None}, "not shapes, mnist-cifar, waterbirds or a folder"),
@@ -343,13 +343,17 @@ def test_a_size_may_be_a_pair_and_a_square_has_one_cache(folder):
         assert read(folder, image_size=size).val.batch(slice(2)).shape == (2, 3, *size)
 
 
+def pixels(split, size, crop=False):
+    return torch.stack([data.load_image(file, size, crop) for file in split.files])
+
+
 def test_the_first_releases_cache_and_digest_still_hold(tmp_path):
     cache = shutil.copytree(RELEASE_1 / "cache", tmp_path / "cache")
     stored = json.loads((RELEASE_1 / "folder/results.json").read_text())
     size, crop = stored["config"]["image_size"], stored["config"]["crop"]
     dataset = data.load(RELEASE_1 / "pictures", cache, image_size=size, crop=crop)
     assert (RELEASE_1 / "cache" / dataset.val.inputs.path.name).exists()
-    torch.testing.assert_close(dataset.val.batch(slice(None)), dataset.val.pixels(slice(None)))
+    torch.testing.assert_close(dataset.val.batch(slice(None)), pixels(dataset.val, size, crop))
     assert datasets.digest(dataset) == stored["data"]["digest"]
     assert dataset.classes == ["-1", "1"]
 
@@ -361,8 +365,8 @@ def test_a_subset_keeps_rows_files_and_labels_together(folder):
     assert [file.parent.name for file in part.files] == ["dog", "$5_off$^", "café"]
     assert part.labels.tolist() == [2, 0, 1]
     tokens = part.batch(slice(1, 3))
-    assert isinstance(tokens, folders.Tokens) and tokens.dtype == torch.float32
-    torch.testing.assert_close(tokens, trunk(part.pixels(slice(1, 3))), atol=1e-2, rtol=1e-2)
+    assert tokens.dtype == torch.float32
+    torch.testing.assert_close(tokens, trunk(pixels(part, (8, 12))[1:3]), atol=1e-2, rtol=1e-2)
 
 
 def test_a_folders_digest_follows_its_labels_and_not_their_numbers(folder):

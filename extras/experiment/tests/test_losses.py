@@ -12,10 +12,12 @@ import torch.nn.functional as F
 
 import data
 import diversevit as dv
-from extras.experiment import fast, losses, store, table
-from extras.experiment.config import Config
+from extras.experiment.methods import losses
+from extras.experiment.runs import store
+from extras.experiment.settings.config import Config
 from extras.experiment.tests.helpers import (
     numbers,
+    stop_after,
 )
 from test_diversevit import small, weight_gradients
 
@@ -113,7 +115,9 @@ def test_heads_alone_are_each_trained_as_they_are_pruned(residual):
 def test_each_window_is_a_heads_own_share_of_the_patches_even_after_loading(command, tmp_path):
     command(loss="windows")
     model = dv.load_model(tmp_path / "out/seed0-windows.pt")
-    attention = fast.recorded(model, torch.rand(1, 3, 64, 32))[1]["attention"]
+    noted = {}
+    model(torch.rand(1, 3, 64, 32), seen=noted)
+    attention = noted["attention"]
     seen = [head[0, 0].nonzero().flatten().tolist() for head in attention]
     assert seen == [list(range(1 + 8 * i, 9 + 8 * i)) for i in range(4)]
 
@@ -130,15 +134,86 @@ def test_each_layers_heads_split_that_layers_whole_gradient(monkeypatch):
     torch.testing.assert_close(total - l_erm, sum(map(plain, found)))
 
 
+def test_the_placebo_is_l_divs_gradient_with_random_signs():
+    (model, images, labels), recipe = small(), dv.Recipe(lam=3.0)
+
+    def gradient(loss):
+        return torch.cat([grad.flatten() for grad in weight_gradients(model, loss)])
+
+    def noise(seed):
+        signs = torch.Generator().manual_seed(seed)
+        return gradient(losses.placebo(signs, model, images, labels, recipe)[0]) - erm
+
+    erm = gradient(dv.objective(model, images, labels, recipe)[1])
+    real = gradient(dv.objective(model, images, labels, recipe)[0]) - erm
+    torch.testing.assert_close(noise(0).abs(), real.abs())
+    assert 0.4 < (noise(0) * real < 0)[real.abs() > 1e-9].double().mean() < 0.6
+    assert torch.equal(noise(0), noise(0)) and not torch.equal(noise(0), noise(1))
+
+
+def test_the_placebo_follows_the_seed_and_stops_at_div_until(command, monkeypatch):
+    settings = {"loss": "eq6,placebo", "lam": 5}
+    erm, div, placebo = numbers(command(out="a", **settings))
+    assert erm[3] != placebo[3] != div[3]
+    with stop_after(monkeypatch, "seed0-placebo.partial.pt"):
+        command(out="b", jobs=1, **settings)
+    assert numbers(command(out="b", **settings))[2] == placebo
+    assert numbers(command(out="c", div_until=0, **settings)) == [erm] * 3
+    half = numbers(command(out="d", div_until=0.5, **settings))[2][3]
+    assert half[0] == placebo[3][0] and half[1] != placebo[3][1]
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_a_penaltys_own_parameters_train_and_each_model_starts_anew(tiny, as_module):
+    class Penalty(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.tensor(1.0))
+
+        def forward(self, grads):
+            values.append(self.weight.item())
+            return self.weight**2 + grads.sum()
+
+    values, module = [], Penalty()
+    penalty = module if as_module else lambda grads: module(grads)
+    dv.run(dv.configure(**tiny, loss="none", seeds=2), losses={"mine": penalty})
+    assert values[:8] == values[8:] == sorted(set(values), reverse=True)
+    assert values[0] == module.weight == 1
+
+
+def test_a_penalty_that_sees_the_model_sees_a_plain_one(tiny):
+    def penalty(grads, batch):
+        kinds.update(type(layer).__module__ for layer in batch.model.modules())
+        return grads.sum()
+
+    kinds = set()
+    dv.run(dv.configure(**tiny | {"depth": 2}, loss="none"), losses={"mine": penalty})
+    assert "diversevit" in kinds and not any("extras" in kind for kind in kinds)
+
+
+def test_a_random_search_around_run_goes_on_drawing(tiny):
+    def draws(between):
+        torch.manual_seed(1), np.random.seed(1), random.seed(1)
+        between()
+        return torch.rand(1).item(), np.random.rand(), random.random()
+
+    threads = torch.get_num_threads()
+    for jobs in (1, 2):
+        run = lambda jobs=jobs: dv.run(dv.configure(**tiny, jobs=jobs))  # noqa: E731
+        assert draws(run) == draws(lambda: None)
+    assert torch.get_num_threads() == threads
+
+
 def test_each_loss_has_its_own_lambda_rows_and_mark(command, capsys):
     runs = command(loss="eq6, on-data,place", lam=0.5, lam_place=7, seeds=2)["runs"]
     expected = [("erm", 0), ("div", 0.5), ("on-data", Config.lam_on_data), ("place", 7)]
     assert [(run["method"], run["lam"]) for run in runs] == 2 * expected
     assert len({run["history"][-1]["l_erm"] for run in runs}) == 8
     printed = capsys.readouterr().out
-    gains = [runs[i + 3]["rows"]["head"]["ood"] - runs[i]["rows"]["head"]["ood"] for i in (0, 4)]
-    assert table.interval(gains) in re.search(r"\nplace \+ Sel \*.*", printed)[0]
-    assert "* Ours, not the paper's: on-data, place." in printed
+    sel = [run["rows"]["head"]["ood"] for run in runs]
+    line = re.search(r"\n\(place \+ Sel\) - \(ERM \+ Sel\) +(\S+)", printed)
+    assert line[1] == data.difference(sel[3::4], sel[::4])[0]
+    assert "* Ours, not the paper's: on-data; place." in printed
     assert dv.configure(loss="place", lam=3).lam_place == 3
 
 
@@ -147,9 +222,9 @@ def test_ones_own_loss_goes_through_the_same_door_as_ours(tiny):
         "mine": dv.Loss(losses.on_data_loss, lam=Config.lam_on_data),
         "eq 6": dv.diversity_loss,
     }
-    found = dv.run(dv.configure(**tiny, loss="eq6,on-data"), losses=own)
+    found = dv.run(dv.configure(**tiny, loss="eq6,on-data", bfloat16=False), losses=own)
     _, div, on_data, mine, eq_6 = numbers(found)
-    assert mine == on_data and eq_6[3] == pytest.approx(div[3], abs=1e-4)
+    assert mine[3] == pytest.approx(on_data[3], abs=1e-4) and eq_6 == div
     assert "\nmine + Sel " in dv.table(found)
 
 

@@ -12,7 +12,9 @@ from torch.utils.data import TensorDataset
 
 import data
 import diversevit as dv
-from extras.experiment import fast, plots, store, training
+from extras.experiment.methods import judge, replay
+from extras.experiment.runs import store, training
+from extras.experiment.views import plots
 from extras.experiment.tests.helpers import (
     TINY,
     contents,
@@ -96,7 +98,7 @@ def test_an_exported_model_passes_through_torch_export(pets):
 
 def test_a_given_model_gets_the_rows_that_its_run_had(command, source, tmp_path, monkeypatch):
     rows = command()["runs"][1]["rows"]
-    monkeypatch.setattr(training, "fit", None)
+    monkeypatch.setattr(training, "Training", None)
     model = tmp_path / "out/seed0-div.pt"
     dv.main(flags(model=model, dataset="mnist-cifar", data=source, out=tmp_path / "scored"))
     del rows["blind"], rows["band"]
@@ -198,7 +200,7 @@ def test_tensors_of_five_channels_work_to_the_end(tmp_path, monkeypatch):
 
 
 def test_attention_is_laid_out_as_the_patches_are_and_few_images_are_held_at_once(monkeypatch):
-    monkeypatch.setattr(fast, "at_once", lambda _: 4)
+    monkeypatch.setattr(plots, "at_once", lambda _: 4)
     model, sizes = small(image_size=(8, 10))[0].float(), []
     model.trunk.register_forward_pre_hook(lambda _, images: sizes.append(len(images[0])))
     split = data.Split(torch.rand(30, 3, 8, 10), torch.zeros(30))
@@ -213,6 +215,7 @@ def test_large_images_are_scored_a_few_at_a_time_to_the_same_logits():
     model, sizes = dv.ViT(shape).eval(), []
     split = data.Split(torch.rand(9, 3, 36, 36), torch.zeros(9))
     whole = dv.predict(model, split, [1])
+    bounded = judge.Judge.of(split, at_once=judge.at_once(model))
     model.trunk.blocks.register_forward_pre_hook(lambda _, tokens: sizes.append(len(tokens[0])))
-    torch.testing.assert_close(fast.Outputs(model, split)([1]), whole)
+    torch.testing.assert_close(replay.Outputs(model, bounded)([1]), whole)
     assert max(sizes) < 9

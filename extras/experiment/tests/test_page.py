@@ -1,6 +1,7 @@
-"""What page.py puts into the page. extras/test_browser.py looks at what the page does with it."""
+"""What page.py puts into the page. extras/test_browser.py sees what it does there."""
 
 import base64
+import copy
 import html
 import io
 import json
@@ -16,9 +17,14 @@ from PIL import Image
 
 import diversevit as dv
 from diversevit import data
-from extras.experiment import datasets, models, page, run, store, table
+from extras.experiment import edits, files
+from extras.experiment.inputs import datasets
+from extras.experiment.methods import blocks
+from extras.experiment.runs import models, store
+from extras.experiment.views import advice, page, plots
+from extras.experiment.views import reports as writer
 
-WRITE_REPORTS = run.write_reports  # which the fixture `tiny` turns off
+WRITE_REPORTS = writer.write_reports  # which the fixture `tiny` turns off
 
 
 def toy(heads=3, classes=2, attributes=2, n=120, side=8, **changes):
@@ -43,6 +49,11 @@ def toy(heads=3, classes=2, attributes=2, n=120, side=8, **changes):
     return model, dataset
 
 
+def ours(model):
+    """As the tool holds the models of a run."""
+    return blocks.faster(copy.deepcopy(model), edits.short_cuts())
+
+
 def content(text):
     return json.loads(re.search(r'type="application/json">(.*?)</script>', text, re.S)[1])
 
@@ -65,15 +76,15 @@ def assert_exact(text, model, dataset):
 
 @pytest.fixture
 def reports(tiny, monkeypatch):
-    monkeypatch.setattr(run, "write_reports", WRITE_REPORTS)
-    monkeypatch.setattr(run.plots, "write", lambda *_: None)
-    monkeypatch.setattr(run.plots, "draw_report", lambda *_: None)
+    monkeypatch.setattr(writer, "write_reports", WRITE_REPORTS)
+    monkeypatch.setattr(plots, "write", lambda *_: None)
+    monkeypatch.setattr(plots, "draw_report", lambda *_: None)
 
 
 @pytest.mark.parametrize("heads, sets", [(1, 1), (3, 7), (8, 255)])
 def test_few_heads_bring_the_answers_of_every_set(heads, sets):
     model, dataset = toy(heads, n=40)
-    text = page.of_model(model, dataset)
+    text = page.of_model(ours(model), dataset)
     assert len(stored_answers(text)) == sets and content(text)["runs"][0]["tail"] is None
     assert len({tuple(x.tolist()) for x in stored_answers(text).values()}) > sets // 2
     assert_exact(text, model, dataset)
@@ -82,32 +93,45 @@ def test_few_heads_bring_the_answers_of_every_set(heads, sets):
 @pytest.mark.parametrize("residual", [False, True])
 def test_many_heads_bring_the_end_of_the_model(residual):
     model, dataset = toy(9, residual=residual)
-    tail = content(page.of_model(model, dataset))["runs"][0]["tail"]
+    tail = content(page.of_model(ours(model), dataset))["runs"][0]["tail"]
     assert unpacked(tail["last.out.weight"]).equal(model.last.out.weight.flatten())
     assert len(unpacked(tail["heads"])) == 120 * 9 * 4
     assert bool(unpacked(tail["residual"]).any()) == residual
 
 
 def no_rescaling(model, monkeypatch):
-    monkeypatch.setattr(dv, "prune", lambda x, keep: [h * (i in keep) for i, h in enumerate(x)])
+    def prune(heads, keep):
+        return [head * (i in keep) for i, head in enumerate(heads)]
 
-
-def other_activation(model, monkeypatch):
-    model.last.mlp[1] = torch.nn.ReLU()
-
-
-def no_mlp(model, monkeypatch):
-    model.last.mlp = torch.nn.Identity()
+    monkeypatch.setattr(dv, "prune", prune)
+    return ours(model)
 
 
 def too_large(model, monkeypatch):
     monkeypatch.setattr(page, "NUMBERS", 1000)
+    return ours(model)
 
 
-@pytest.mark.parametrize("edit", [no_rescaling, other_activation, no_mlp, too_large])
+def patched(model, monkeypatch):
+    plain = model.forward
+    model.forward = lambda images, keep=None: -plain(images, keep)
+    return model
+
+
+def subclass(model, monkeypatch):
+    class Mirrored(dv.ViT):
+        def forward(self, images, keep=None):
+            return super().forward(images.flip(3), keep)
+
+    mirrored = Mirrored(model.config)
+    mirrored.load_state_dict(model.state_dict())
+    return mirrored
+
+
+@pytest.mark.parametrize("edit", [no_rescaling, too_large, patched, subclass])
 def test_a_model_that_the_page_cannot_finish_brings_only_what_is_exact(edit, monkeypatch):
     model, dataset = toy(9, n=40)
-    edit(model, monkeypatch)
+    model = edit(model, monkeypatch)
     text = page.of_model(model, dataset)
     assert content(text)["runs"][0]["tail"] is None
     assert len(stored_answers(text)) == 9 + 9 + 1
@@ -149,9 +173,9 @@ def test_large_images_pass_the_trunk_a_few_at_a_time():
 
 def test_explore_shows_a_model_and_leaves_it_as_it_was():
     model, dataset = toy(stem=True)
-    before = store.weights_digest(model.train())
+    before = files.weights_digest(model.train())
     frame = dv.explore(model, dataset)._repr_html_()
-    assert model.training and store.weights_digest(model) == before
+    assert model.training and files.weights_digest(model) == before
     inner = html.unescape(re.fullmatch(r'<iframe [^>]* srcdoc="([^"]*)"></iframe>', frame)[1])
     assert inner == page.of_model(model, dataset)
     assert_exact(inner, model.eval(), dataset)
@@ -191,7 +215,7 @@ def test_an_exported_model_shows_all_its_heads(command, source, tmp_path):
     assert_exact(text, models.load_model(store.model_file(out, 0, "div")), dataset)
 
 
-def test_seeds_are_bounded_and_each_has_one_recommendation(command, source, tmp_path, monkeypatch):
+def test_seeds_are_bounded_and_all_advise(command, source, tmp_path, monkeypatch):
     results = command(seed=2, seeds=4, epochs=1)
     dataset = datasets.load("mnist-cifar", source)
 
@@ -201,23 +225,37 @@ def test_seeds_are_bounded_and_each_has_one_recommendation(command, source, tmp_
     found = content(page.html(results, load))
     assert [x["seed"] for x in found["runs"]] == [2, 2, 3, 3, 4, 4]
     assert len(found["images"]) == 1 and len(found["records"]) == 8
-    for seed in (2, 3, 4):
-        best, way = table.recommended(results, seed)
-        marked = [x for x in found["runs"] if x["seed"] == seed and x["recommended"]]
-        assert [(x["method"], x["recommended"]) for x in marked] == [(best["method"], way)]
+    assert found["advice"] == advice.recommended(results)._asdict()
     monkeypatch.setattr(page, "BYTES", 1)
     assert [x["seed"] for x in content(page.html(results, load))["runs"]] == [2, 2]
 
 
-def test_the_page_holds_no_path_that_was_not_typed(folder, reports, tmp_path, monkeypatch):
+def test_the_page_names_no_file_or_folder(folder, reports, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(folder / "train/dog/d.png", folder / "test/dog/d.png")
-    small = "--image-size 8 --dim 8 --depth 1 --epochs 1 --loss none"
-    dv.main(["--dataset", "pets", "--data", "cache", "--out", "out", *small.split()])
-    dv.main(["--out", "out", "--resume"])  # which finds the images by their absolute path
-    text = (tmp_path / "out/report.html").read_text(encoding="utf-8")
-    assert "The same image is in two splits" in text
-    assert tmp_path.name not in text
+    (folder / "metadata.csv").unlink()
+    shutil.copy(folder / "train/dog/d.png", folder / "val/dog/secret-patient.png")
+    where = "--dataset secret-images --data secret-cache --out".split()
+    folder.rename("secret-images")
+    dv.main([*where, "secret-run", *"--image-size 8 --dim 8 --epochs 1".split()])
+    shutil.copy("secret-run/seed0-div.pt", "secret-model.pt")
+    dv.main([*where, "secret-scores", "--model", "secret-model.pt"])
+    for out in ("secret-run", "secret-scores"):
+        text = (tmp_path / out / "report.html").read_text(encoding="utf-8")
+        assert "The same image is in two splits" in text
+        assert not re.search(rf"secret-|\.png|{tmp_path.name}", text)
+
+
+def test_explore_shows_the_results_that_it_is_given(tiny, reports):
+    def shown(source):
+        return dv.explore(source)._repr_html_()
+
+    first = dv.run(dv.configure(**tiny))
+    before = shown(first)
+    second = dv.run(dv.configure(**tiny, lr=0.1))
+    assert shown(first) == before != shown(second) == shown(tiny["out"])
+    dv.run(dv.configure(**tiny, seed=1), resume=True)
+    with pytest.raises(data.InputError, match="no longer holds just these results"):
+        shown(second)
 
 
 @pytest.mark.parametrize(("rarest", "name"), [(56, "waterbird"), (57, "1")])

@@ -1,4 +1,4 @@
-"""What releases 01a7432 and 69a1312 stored opens whole, and is never reused unasked."""
+"""What earlier releases stored opens whole, and is never reused unasked."""
 
 import json
 import shutil
@@ -10,22 +10,23 @@ from torch.utils.data import TensorDataset
 
 import data
 import diversevit as dv
-from extras.experiment import cli, store
-from extras.experiment.config import flag
+from extras.experiment.runs import store
+from extras.experiment.settings.config import flag
+from extras.experiment.settings.flags import main_parser
 from extras.experiment.tests.helpers import flags
 
 HERE = Path(__file__).parent
 EXPECTED = {
     (release, name): expected
-    for release in ("release-1", "release-2")
+    for release in ("release-1", "release-2", "release-3")
     for name, expected in json.loads((HERE / release / "expected.json").read_bytes()).items()
 }
 
 
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
-    """Both releases' files, beside the inputs that they share."""
-    for name in ("release-1", "release-2"):
+    """The releases' files, beside the inputs that they share."""
+    for name in ("release-1", "release-2", "release-3"):
         shutil.copytree(HERE / name, tmp_path / name)
     for name in ("cache", "pictures", "weights"):
         shutil.copytree(HERE / "release-1" / name, tmp_path / name)
@@ -56,9 +57,28 @@ def test_a_run_gives_the_same_logits_prints_and_exports(release, name):
     assert torch.equal(logits("p.pt"), logits(out / "seed0-div.pt", keep))
 
 
-def test_an_export_gives_the_same_logits():
-    expected = torch.tensor(EXPECTED["release-2", "finished"]["exported"])
-    torch.testing.assert_close(logits("release-2/pruned.pt"), expected)
+@pytest.mark.parametrize(
+    ("release", "name", "file"),
+    [
+        ("release-2", "finished", "pruned.pt"),
+        ("release-3", "finished", "pruned.pt"),
+        ("release-3", "folder", "factors.pt"),
+    ],
+)
+def test_an_export_gives_the_same_logits(release, name, file):
+    expected = torch.tensor(EXPECTED[release, name]["exported"])
+    torch.testing.assert_close(logits(f"{release}/{file}"), expected)
+
+
+def test_an_old_export_is_not_said_to_have_seen_nothing(no_pictures, capsys):
+    dv.main(flags(model="release-3/factors.pt", dataset="pictures", data="cache"))
+    assert "nothing" not in capsys.readouterr().out.split("difference")[0]
+
+
+def test_stored_scores_chosen_heads_and_the_old_control_are_printed():
+    assert "model + chosen" in dv.table("release-3/scored")
+    printed = dv.table("release-3/finished")
+    assert "Div + chosen" in printed and "ERM + warm-up + Sel *" in printed
 
 
 @pytest.mark.parametrize(("release", "name"), EXPECTED)
@@ -78,7 +98,7 @@ def test_results_and_caches_are_resumed(release, name):
     assert {file: file.stat().st_mtime_ns for file in Path("cache").iterdir()} == caches
 
 
-@pytest.mark.parametrize("key", [("release-1", "collages"), ("release-2", "finished")])
+@pytest.mark.parametrize("key", [("release-1", "collages"), ("release-2", "finished"), ("release-3", "finished")])
 def test_a_half_finished_run_goes_on_to_the_same_numbers(key, no_pictures):
     out, expected = Path(key[0], "stopped"), EXPECTED[key]
     (first,) = torch.load(out / "seed0-div.partial.pt", weights_only=True)["history"]
@@ -86,11 +106,9 @@ def test_a_half_finished_run_goes_on_to_the_same_numbers(key, no_pictures):
     div = store.read_results(out)["runs"][1]
     assert div["history"][0]["seconds"] == first["seconds"]
     assert [epoch["l_erm"] for epoch in div["history"]] == pytest.approx(expected["l_erm"], 1e-3)
-    assert all(
-        div["rows"][way] == div["rows"][way] | row
-        for way, row in expected["rows"].items()
-        if way != "few"
-    )
+    for way in expected["rows"].keys() - {"few", "factors"}:
+        assert div["rows"][way] == div["rows"][way] | expected["rows"][way]
+    assert len(store.read_results(out)["runs"]) == len(store.read_results(out)["methods"])
 
 
 def words(settings):
@@ -109,7 +127,7 @@ def test_no_old_run_is_reused_unasked(name, no_pictures, capsys):
 
 def test_the_released_flags_and_documented_names_are_there():
     config = json.loads(Path("release-2/finished/results.json").read_bytes())["config"]
-    assert config.keys() <= vars(cli.main_parser().parse_args(words(config))).keys()
+    assert config.keys() <= vars(main_parser().parse_args(words(config))).keys()
     names = {}
     exec("from diversevit import *\nfrom data import *", names)
     documented = (

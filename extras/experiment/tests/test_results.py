@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -10,57 +11,10 @@ import pytest
 import torch
 
 import diversevit as dv
-from extras.experiment import fast, run, selection, store, training
-from extras.experiment.tests.helpers import (
-    contents,
-    flags,
-    numbers,
-)
+from extras.experiment import edits, files
+from extras.experiment.runs import devices, store, training
+from extras.experiment.tests.helpers import contents, flags, numbers, stop_after
 from test_diversevit import source_arrays
-
-
-def test_keep_scores_the_saved_models_without_training(command, tmp_path, monkeypatch, capsys):
-    best = command()["runs"][0]["rows"]["subset"]
-    monkeypatch.setattr(training, "fit", None)
-    dv.main(flags(out=tmp_path / "out", keep=",".join(map(str, best["keep"])), device="cpu"))
-    assert (
-        store.read_results(tmp_path / "out")["runs"][0]["rows"]["chosen"]
-        | {"held_out": best["held_out"]}
-        == best
-    )
-    assert "Div + chosen" in capsys.readouterr().out
-    before = contents(tmp_path / "out")
-    for settings, message in (
-        ({"keep": "7"}, "heads from 0 to 3"),
-        ({"keep": "a"}, "such as 0,2"),
-        ({"keep": "0,0,1,1"}, "each once"),
-        ({"keep": "0", "epochs": 3}, "--epochs was 2 and is 3"),
-        ({"keep": "0", "seed": 5}, "not trained yet"),
-    ):
-        with pytest.raises(SystemExit, match=message):
-            command(**settings)
-    assert contents(tmp_path / "out") == before
-
-
-def test_keep_scores_the_seed_that_the_report_shows(command, tmp_path):
-    command(seeds=2)
-    command(seed=1)
-    dv.main(flags(out=tmp_path / "out", keep=2))
-    runs = store.read_results(tmp_path / "out")["runs"]
-    assert ["chosen" in run["rows"] for run in runs] == [False, False, True, True]
-
-
-def test_keep_leaves_the_stored_settings_and_averages_only_equal_heads(command, tmp_path, capsys):
-    before = command(seeds=2)["config"]
-    for seed in (0, 1):
-        dv.main(flags(out=tmp_path / "out", keep=seed, seed=seed))
-    assert store.read_results(tmp_path / "out")["config"] == before
-    capsys.readouterr()
-    command(seeds=2)
-    printed = capsys.readouterr().out
-    assert "+ chosen" not in printed and "not all given the same heads" in printed
-    dv.main(flags(out=tmp_path / "out", keep=2, seeds=2))
-    assert "Div + chosen" in capsys.readouterr().out
 
 
 def test_keep_finds_data_whose_path_was_relative(folder, command, tmp_path, monkeypatch, capsys):
@@ -99,8 +53,8 @@ def test_a_stopped_run_goes_on_to_the_same_numbers(command, monkeypatch, tmp_pat
 
 
 def test_each_recipe_has_a_folder_of_its_own():
-    assert dv.configure(lam=2.0).out != dv.configure().out == dv.configure(seeds=3).out
-    assert dv.configure(augment=False, lam=3.0).out == "runs/shapes-quick-no-augment-lam3.0"
+    assert dv.configure(lam=2.0).out != dv.configure().out == dv.configure(seeds=9).out
+    assert dv.configure(augment=False, lam=3.0).out == "runs/shapes-mini-no-augment-lam3.0"
 
 
 @pytest.mark.parametrize("name", ["mnist-cifar.npz", "out/seed0-erm.pt", "out/results.json"])
@@ -111,12 +65,12 @@ def test_a_truncated_or_newer_file_is_named(command, source, tmp_path, name):
     with pytest.raises(SystemExit, match=f"{path.name} is truncated"):
         command(data=tmp_path, labels=3)
     if path.suffix == ".npz":
-        np.savez(path, version=3, **source_arrays())
+        np.savez(path, version=4, **source_arrays())
     elif path.suffix == ".pt":
-        torch.save({"version": 3}, path)
+        torch.save({"version": 4}, path)
     else:
-        path.write_text(json.dumps(results | {"version": 3}))
-    with pytest.raises(SystemExit, match=f"{path.name} has format version 3, newer"):
+        path.write_text(json.dumps(results | {"version": 4}))
+    with pytest.raises(SystemExit, match=f"{path.name} has format version 4, newer"):
         command(data=tmp_path, labels=3)
 
 
@@ -136,16 +90,16 @@ def test_after_a_change_it_trains_anew_and_keeps_the_old_results_aside(
 ):
     old, files, settings = command(), contents(tmp_path / "out"), {}
     if change == "the code":
-        monkeypatch.setattr(run, "CODE", "other text")
+        monkeypatch.setattr(edits, "code_digest", lambda: "other text")
     elif change == "the data":
         arrays = source_arrays()
         np.savez(tmp_path / "mnist-cifar.npz", **arrays | {"train_digits": ~arrays["train_digits"]})
         settings = {"data": tmp_path}
     elif change == "the precision":
         other = {"float32": "bfloat16", "bfloat16": "float32"}[
-            fast.precision(dv.configure(device="cpu"))
+            devices.precision(dv.configure(device="cpu"))
         ]
-        monkeypatch.setattr(fast, "precision", lambda _: other)
+        monkeypatch.setattr(devices, "precision", lambda _: other)
     else:
         settings = {"epochs": 3}
     if change != "--epochs":
@@ -169,8 +123,8 @@ def test_retrain_and_run_train_anew_and_resume_does_not(command, tiny, capsys):
 
 def test_reading_needs_no_match_and_never_trains(command, tmp_path, monkeypatch, capsys):
     out, before = tmp_path / "out", command()
-    monkeypatch.setattr(run, "CODE", "other text")
-    monkeypatch.setattr(training, "fit", None)
+    monkeypatch.setattr(edits, "code_digest", lambda: "other text")
+    monkeypatch.setattr(training.Training, "finish", None)
     assert dv.table(out) == dv.table(before)
     dv.main(flags(out=out, keep=1, export=tmp_path / "a.pt"))
     dv.main(["--resume", *flags(out=out, rules="all")])
@@ -178,7 +132,7 @@ def test_reading_needs_no_match_and_never_trains(command, tmp_path, monkeypatch,
     assert "Div + band" in capsys.readouterr().out
 
 
-def test_best_epoch_is_never_ignored_and_follows_select_by(command, tmp_path, capsys):
+def test_best_epoch_is_never_ignored_and_follows_select_by(command, tiny, tmp_path, capsys):
     wild = {"epochs": 6, "lr": 0.03}
     command(**wild)
     with pytest.raises(SystemExit, match="trained without --best-epoch"):
@@ -186,16 +140,16 @@ def test_best_epoch_is_never_ignored_and_follows_select_by(command, tmp_path, ca
     command("--best-epoch", **wild)
     assert "Div + Sel, best epoch" in capsys.readouterr().out
     for by in ("worst-group", "mean"):
-        record = command("--best-epoch", select_by=by, **wild)["runs"][0]
+        config = dv.configure(**tiny | wild, best_epoch=True, select_by=by)
+        run = dv.run(config, resume=True)["runs"][0]
         assert "training 0" in capsys.readouterr().err
-        assert record["rows"] == record["rows"] | selection.best_epochs(record["history"], by)
+        assert run["rows"] == run["rows"] | training.best_epochs(run["history"], by)
 
 
 def test_a_run_that_was_begun_with_other_code_starts_anew(command, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(run, "CODE", "other text")
-        patch.setattr(dv, "learning_rate", lambda *_: 0.1)
-        patch.setattr(selection, "Scores", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+    with monkeypatch.context() as patch, stop_after(patch, "seed0-erm.partial.pt"):
+        patch.setattr(edits, "code_digest", lambda: "other text")
+        patch.setattr(dv, "learning_rate", lambda *_, **__: 0.1)
         command()
     assert numbers(command()) == numbers(command(out="fresh"))
     assert (tmp_path / "out/old-1/seed0-erm.partial.pt").exists()
@@ -215,14 +169,6 @@ def test_a_deleted_model_is_trained_again_when_it_is_needed(command, tmp_path, c
     assert "Reusing 2 stored runs, and training 2" in capsys.readouterr().err
 
 
-def test_another_way_to_choose_heads_needs_no_training(command, monkeypatch):
-    choice = {"select_by": "worst-group", "labels": 3}
-    expected, before = numbers(command(out="fresh", **choice)), numbers(command())
-    monkeypatch.setattr(training, "fit", None)
-    assert numbers(command(**choice)) == expected != before == numbers(command())
-    assert dv.configure(**choice).out == dv.configure().out
-
-
 @pytest.mark.parametrize("wild", [{"lr": 1e4, "decay": 1}, {"lr": 1e9}])
 def test_after_a_nan_the_advised_command_runs(command, wild):
     with pytest.raises(SystemExit, match="turned NaN. Try a lower --lr"):
@@ -233,6 +179,71 @@ def test_after_a_nan_the_advised_command_runs(command, wild):
 def test_a_loss_can_be_added_to_a_folder(command, capsys):
     first = command()["runs"]
     runs = command(loss="on-data,eq6", lam_on_data=2)["runs"]
-    assert [runs[0], runs[2]] == first and (runs[1]["method"], runs[1]["lam"]) == ("on-data", 2)
+    assert runs[:2] == first and (runs[2]["method"], runs[2]["lam"]) == ("on-data", 2)
     assert [run["lam"] for run in command(loss="on-data", lam_on_data=3)["runs"]] == [0, 3]
     assert "--lam-on-data was 2.0 and is 3.0" in capsys.readouterr().err
+
+
+def test_another_data_set_under_a_new_seed_never_joins_the_old_runs(
+    command, folder, tmp_path
+):
+    settings = {"data": tmp_path, "image_size": 8}
+    command(dataset=folder, **settings)
+    other = shutil.copytree(folder, tmp_path / "other")
+    shutil.copy(other / "train/dog/d.png", other / "train/café/d.png")
+    with pytest.raises(SystemExit, match="holds a run on pets .* no other can join"):
+        command("--resume", dataset=other, seed=1, **settings)
+    assert {x["seed"] for x in command(dataset=other, seed=1, **settings)["runs"]} == {1}
+    assert {x["seed"] for x in store.read_results(tmp_path / "out/old-1")["runs"]} == {0}
+
+
+def test_code_that_is_not_the_files_is_never_reused_nor_reused_for(
+    command, monkeypatch, capsys
+):
+    first = numbers(command())
+    with monkeypatch.context() as patch:
+        patch.setattr(dv, "learning_rate", lambda *_, **__: 0.1)
+        assert numbers(command()) != first
+    assert numbers(command()) == first
+    assert capsys.readouterr().err.count("Reusing 0 stored runs") == 3
+
+
+def test_only_a_runs_own_files_are_moved(command, tmp_path):
+    command()
+    theirs = {"seed42-resnet50.pt": b"weights", "heads-up.png": b"a picture"}
+    for name, content in theirs.items():
+        (tmp_path / "out" / name).write_bytes(content)
+    command(epochs=1)
+    assert theirs.items() <= contents(tmp_path / "out").items()
+    ours = {"results.json", "seed0-erm.pt", "seed0-div.pt"}
+    assert set(contents(tmp_path / "out/old-1")) == ours
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("report.html", "mine"), ("results.csv", "a,b"), ("seed0-erm.pt", "mine")]
+    + [("results.json", x) for x in ("[1]", '{"version": "2.1", "runs": []}', "{}")],
+)
+def test_a_file_that_is_not_ours_is_named_and_left(command, tmp_path, name, content):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / name).write_text(content)
+    with pytest.raises(SystemExit, match=f"{name}.*another --out"):
+        command()
+    assert contents(tmp_path / "out") == {name: content.encode()}
+
+
+def test_a_scanners_brief_hold_on_a_file_ends_nothing(command, monkeypatch):
+    def held_at_first(action):
+        def attempt(*paths, **options):
+            attempts[paths[0]] += 1
+            if attempts[paths[0]] % 3:
+                raise PermissionError(errno.EACCES, "Access is denied")
+            return action(*paths, **options)
+
+        return attempt
+
+    expected, attempts = numbers(command(out="plain")), Counter()
+    monkeypatch.setattr(files.time, "sleep", lambda _: None)
+    monkeypatch.setattr(files.os, "replace", held_at_first(files.os.replace))
+    monkeypatch.setattr(Path, "unlink", held_at_first(Path.unlink))
+    assert numbers(command(jobs=1)) == expected and attempts

@@ -10,30 +10,36 @@ import torch.nn.functional as F
 
 import data
 import diversevit as dv
-from extras.experiment import datasets, losses, models, selection, table, training
-from extras.experiment.fast import Outputs
-from extras.experiment.selection import Judge
+from extras.experiment.inputs import datasets
+from extras.experiment.methods import selection
+from extras.experiment.methods.judge import Judge, judged
+from extras.experiment.methods.scores import Scores
+from extras.experiment.runs import models, training
 from extras.experiment.tests.helpers import TINY, edit, flags, without
+from extras.experiment.views import advice
 
 
-class Planted(Outputs):
-    """Some heads read the label, noisily, and the rest the shortcut."""
+class Planted:
+    """Stands in for `Outputs`. Some heads read the label, noisily; the rest the cue."""
 
     def __init__(self, H, good, correlation, n=400, noise=1):
         rng, labels = np.random.default_rng(0), np.arange(n) % 2
         cues = data.cues_for(labels, correlation, rng)
-        self.H, self.known, self.replays = H, {}, True
+        self.H, self.tried = H, set()
         self.split = data.Split(torch.empty(0), torch.tensor(labels), torch.tensor(cues))
         votes = [
             2.0 * labels - 1 + rng.normal(0, noise, n) if i in good else 6.0 * cues - 3
             for i in range(H)
         ]
         self.votes = torch.tensor(np.array(votes)).float()
-        self.whole = self.replay(None)
 
-    def replay(self, keep, factors=None, among=slice(None)):
-        votes = self.votes if factors is None else self.votes * factors[:, None]
-        margin = votes[list(keep or range(self.H))].mean(dim=0)[among]
+    def __call__(self, keep=None):
+        self.tried.add(tuple(keep or ()))
+        margin = self.votes[list(keep or range(self.H))].mean(dim=0)
+        return torch.stack([-margin, margin], dim=1)
+
+    def scaled(self, factors, among=slice(None)):
+        margin = (self.votes * factors[:, None]).mean(dim=0)[among]
         return torch.stack([-margin, margin], dim=1)
 
 
@@ -41,19 +47,19 @@ class Planted(Outputs):
 @pytest.mark.parametrize(("H", "good", "most_tried"), [(4, [1, 3], 15), (12, [2, 5, 11], 78)])
 def test_each_rule_finds_the_heads_that_read_the_label(H, good, most_tried, correlation):
     outputs = Planted(H, good, correlation, n=2000)  # at 0.95, the others are right more often
-    judge = Judge(outputs.split)
-    assert selection.subset(outputs, judge)["keep"] == good and len(outputs.known) <= most_tried
+    judge = Judge.of(outputs.split)
+    assert selection.subset(outputs, judge)["keep"] == good and len(outputs.tried) <= most_tried
     assert selection.head(outputs, judge)["keep"][0] in good
     row = selection.factors(outputs, judge)
-    assert Judge(outputs.split, "worst-group").score(selection.answers(outputs, row)) > 80
+    assert Judge.of(outputs.split, "worst-group").accuracy(selection.logits_of(outputs, row)) > 80
 
 
 def test_cross_validation_does_not_flatter_a_rule_that_fits_noise():
     outputs = Planted(24, range(24), 0.5, n=40, noise=1e3)
     outputs.votes /= 20
-    judge = Judge(outputs.split)
-    fitted = judge.score(selection.answers(outputs, selection.factors(outputs, judge)))
-    assert selection.held_out(selection.factors, outputs, "mean") < 70 < 85 < fitted
+    judge = Judge.of(outputs.split)
+    fitted = judge.accuracy(selection.logits_of(outputs, selection.factors(outputs, judge)))
+    assert selection.held_out(selection.factors, outputs, judge) < 70 < 85 < fitted
 
 
 def split(sizes):
@@ -64,20 +70,21 @@ def split(sizes):
 def test_each_accuracy_has_the_weighting_that_it_names():
     test = split([57, 3, 1, 19])
     dataset = data.Dataset("", ["a", "b"], ["x", "y"], split([70, 5, 5, 20]), test, test)
-    scores = selection.Scores(dv.ViT(dv.ViTConfig((8, 8), depth=1)), dataset)
-    shortcut, one_class = scores.of_answers(test.spurious, test.spurious), 0 * test.labels
-    expected = {"test": 95, "ood": 50, "val": 50, "id": 90, "worst_group": 0, "val_worst_group": 0}
-    assert shortcut == pytest.approx(expected)
-    assert scores.of_answers(one_class, one_class) == pytest.approx(
-        expected | dict.fromkeys(["test", "ood", "val", "id"], 75)
-    )
-    assert Judge(test, "balanced").score(one_class) == 50
+    scores = judged(dataset, dv.ViT(dv.ViTConfig((8, 8), depth=1))).scores
+    expected = {"test": 95, "ood": 50, "val": 50, "id": 90}
+    expected |= {"worst_group": 0, "val_worst_group": 0}
+    assert scores(lambda x: F.one_hot(x.spurious)) == pytest.approx(expected)
+    one_class = F.one_hot(0 * test.labels, 2)
+    expected |= dict.fromkeys(["test", "ood", "val", "id"], 75)
+    assert scores(lambda _: one_class) == pytest.approx(expected)
+    assert Judge.of(test, "balanced").accuracy(one_class) == 50
 
 
 def test_selection_can_go_by_the_worst_group():
     val = split([8, 0, 2, 0])
     alone = [F.one_hot(torch.tensor(x), 2) for x in ([0] * 10, [0] * 5 + [1] * 5)]
-    assert [dv.select_head(alone, Judge(val, by)) for by in ("mean", "worst-group")] == [0, 1]
+    chosen = [dv.select_heads(alone, Judge.of(val, by)) for by in ("mean", "worst-group")]
+    assert chosen == [[0], [1]]
 
 
 def test_few_finds_such_heads_with_k_labels():
@@ -111,24 +118,25 @@ def flipped(split, spared=()):
 
 
 @pytest.fixture
-def choose(monkeypatch):
+def choose(monkeypatch, tmp_path, no_pictures):
     """From changes to a data set, to the rows of a model that learns."""
-    shapes, measured = data.shapes(0.9, 0), training.measured
-    for split in (shapes.train, shapes.val, shapes.test):
-        split.inputs[:, 0, 24:] = (split.labels * 255).byte()[:, None, None]  # an easy real cue
+    shapes, end_epoch = data.shapes(0.9, 0), training.Training.end_epoch
+    for split in (shapes.train, shapes.val, shapes.test):  # an easy real cue
+        split.inputs[:, 0, 24:] = (split.labels * 255).byte()[:, None, None]
     train, test = datasets.sample(shapes.train, 400), datasets.sample(shapes.test, 100)
     shapes = replace(shapes, train=train, test=test, id_test=None)
-    config = dv.configure(**TINY | {"lam": 0, "lr": 1e-2, "bfloat16": False, "best_epoch": True})
+    settings = {"loss": "none", "lr": 1e-2, "bfloat16": False, "best_epoch": True}
+    config = dv.configure(**TINY | settings, out=tmp_path, augment=True)
 
-    def silence_head_0(model, *rest):  # so that one choice is far worse than the others
-        model.last.v.weight.data[: config.head_dim] = 0
-        return measured(model, *rest)
+    def silence_head_0(self, measured):  # so that one choice is far worse than the rest
+        self.model.last.v.weight.data[: config.head_dim] = 0
+        end_epoch(self, measured)
 
     def choose(**changes):
-        dataset = replace(shapes, **{k: f(getattr(shapes, k)) for k, f in changes.items()})
-        return training.fit(losses.Method("erm", config), dataset)[1]["rows"]
+        changed = {name: f(getattr(shapes, name)) for name, f in changes.items()}
+        return dv.run(config, dataset=replace(shapes, **changed))["runs"][0]["rows"]
 
-    monkeypatch.setattr(training, "measured", silence_head_0)
+    monkeypatch.setattr(training.Training, "end_epoch", silence_head_0)
     return choose
 
 
@@ -166,16 +174,16 @@ def test_blind_reads_no_training_attribute(choose):
 
 @pytest.mark.parametrize(("by", "figure"), [("mean", "val"), ("worst-group", "val_worst_group")])
 def test_the_best_epoch_is_the_first_that_leads_on_validation_data(tiny, monkeypatch, by, figure):
-    stages, measured = [], training.measured
+    stages, end_epoch = [], training.Training.end_epoch
 
-    def spy(model, dataset, *rest):
-        scores, judge = selection.Scores(model, dataset), Judge(dataset.val, by)
-        stages.append(
-            {x: scores.row(selection.CANDIDATES[x](scores.val, judge)) for x in ("all", "head")}
-        )
-        return measured(model, dataset, *rest)
+    def spy(self, measured):
+        scores = Scores(self.model, self.dataset, by)
+        rules = {"all": selection.every, "head": selection.head}
+        choices = {way: rule(scores.val, scores.dataset.val) for way, rule in rules.items()}
+        stages.append({way: scores.row(choice) for way, choice in choices.items()})
+        end_epoch(self, measured)
 
-    monkeypatch.setattr(training, "measured", spy)
+    monkeypatch.setattr(training.Training, "end_epoch", spy)
     settings = {"epochs": 6, "lr": 0.03, "best_epoch": True, "loss": "none", "select_by": by}
     rows = dv.run(dv.configure(**tiny | settings))["runs"][0]["rows"]
     for way in ("all", "head"):
@@ -201,11 +209,11 @@ def test_where_the_shortcut_holds_in_every_split_the_export_reads_the_real_cue(t
         return torch.utils.data.TensorDataset(images, torch.tensor(labels), torch.tensor(cues))
 
     monkeypatch.setattr(models, "ViT", Rigged)
-    config = dv.configure(**TINY | {"heads": 2, "batch_size": 320}, loss="none", out=tiny["out"])
+    config = dv.configure(**TINY | {"heads": 2, "batch_size": 320}, loss="none", out=tiny["out"], plain=True)
     results = dv.run(config, dataset=data.Dataset.of(*map(drawn, range(3))))
     rows = results["runs"][0]["rows"]
     assert (rows["all"]["test"], rows["all"]["ood"], rows["head"]["keep"]) == (95, 50, [1])
-    assert rows["head"]["ood"] > 80 and table.recommended(results, 0)[1] != "all"
+    assert rows["head"]["ood"] > 80 and advice.recommended(results).way != "all"
 
 
 def test_what_a_missing_group_hides_is_left_out_and_the_group_named(folder, command, capsys):
@@ -215,7 +223,41 @@ def test_what_a_missing_group_hides_is_left_out_and_the_group_named(folder, comm
     assert not {"ood", "id"} & results["runs"][0]["rows"]["all"].keys()
     assert "test has no image of 'dog' with 'in', so OOD is left out" in printed
     assert "val has no image of 'café'" in printed and "nan" not in printed.split()
-    assert printed.splitlines()[3].split()[:4] == ["test", "accuracy", "worst", "group"]
+    assert printed.splitlines()[3].split()[:5] == ["rate", "test", "accuracy", "worst", "group"]
+
+
+def grouped(tiny, trained, tested):
+    """The table of a run on noise with these (class, attribute), and its first row."""
+
+    def part(groups):
+        return [(torch.rand(3, 8, 8), *group) for group in 4 * groups]
+
+    dataset = data.Dataset.of(part(trained), part(trained), part(tested))
+    results = dv.run(dv.configure(**TINY, loss="none", out=tiny["out"]), dataset=dataset)
+    return dv.table(results), results["runs"][0]["rows"]["all"]
+
+
+def test_a_group_that_no_split_has_is_not_missing(tiny, capsys):
+    groups = [(y, a) for y in ("gull", "jay") for a in ("land", "water")]
+    groups += [(y, a) for y in ("pug", "collie") for a in ("indoors", "outdoors")]
+    printed, row = grouped(tiny, groups, groups)
+    assert {"ood", "id"} <= row.keys() and "left out" not in printed
+    assert "no image" not in printed + capsys.readouterr().err
+
+
+def test_ood_needs_two_values_in_each_class(tiny):
+    groups = [("gull", "water"), ("jay", "land")]
+    printed, row = grouped(tiny, groups, groups)
+    assert "ood" not in row and "'gull', 'jay' with fewer than two values" in printed
+
+
+@pytest.mark.parametrize("new", [["c"], ["c", "d"]])
+def test_hospitals_that_only_test_has_are_called_new(tiny, new):
+    trained, tested = ([(y, a) for y in (0, 1) for a in x] for x in (["a", "b"], new))
+    printed, row = grouped(tiny, trained, tested)
+    assert "No value of the attribute in test occurs in training" in printed
+    assert "id" not in row and ("ood" in row) == (len(new) == 2)
+    assert "test has no image" not in printed
 
 
 def test_without_the_attribute_nothing_is_called_ood(folder, command, tmp_path, capsys):
@@ -231,9 +273,9 @@ def test_without_the_attribute_nothing_is_called_ood(folder, command, tmp_path, 
 
 def test_keep_takes_one_number_or_several():
     assert [dv.configure(keep=x).chosen for x in (2, [2, 0], torch.tensor([1]))] == [
-        (2,),
-        (0, 2),
-        (1,),
+        [2],
+        [0, 2],
+        [1],
     ]
     with pytest.raises(data.InputError, match="each once"):
         _ = dv.configure(keep=[0, 1, 1]).chosen

@@ -12,7 +12,7 @@ from torchvision.datasets import ImageFolder
 
 from diversevit import data
 
-from .. import datasets
+from ..inputs import datasets
 from .helpers import CLASSES
 
 

@@ -74,7 +74,8 @@ def shown(results: Results, config: Config, images: Images | None) -> Results:
         now = described(config, images)
         since = f"{' and '.join(changed)} changed since training"
         results["data"] = now["data"]
-        results["warnings"] = [f"Scored anew: {since}.", *now["warnings"]]
+        resumed = [text for text in results["warnings"] if text.startswith("RESUMED")]
+        results["warnings"] = [*resumed, f"Scored anew: {since}.", *now["warnings"]]
         results["ceilings"] = []
     with devices.exact(config.device):
         for run in runs:

@@ -21,9 +21,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+import diversevit as dv
 from diversevit import ViT, data
 
 from .. import edits
+from ..files import weights_digest
 from ..inputs import datasets
 from ..inputs.labels import LEAK
 from ..methods import selection
@@ -130,6 +132,7 @@ def model_of(model: ViT, val: data.Split, rows: dict[str, selection.Row]) -> Jso
     maps = 99 * maps / maps.amax(dim=(2, 3), keepdim=True).clamp(min=1e-30)
     shape = {x: getattr(model.config, x) for x in ("patch_size", "image_size", "eps")}
     return {
+        "id": weights_digest(model.last)[:4],
         "H": H,
         "shape": shape,
         "rows": rows,
@@ -206,7 +209,6 @@ def html(results: Results, load: Callable[[int, str], tuple[ViT, data.Dataset]])
         by=config["select_by"],
         program="diversevit" if data.__package__ else "python diversevit.py",
         scored=scoring_flags(results),
-        inMemory=results["data"]["in_memory"],
     )
 
 
@@ -271,7 +273,8 @@ def explore(
     source: ViT | Results | str | Path, dataset: data.Dataset | None = None
 ) -> SimpleNamespace:
     """Show the page of a run's folder or results, or of a ViT and a data set."""
-    if isinstance(source, ViT) and isinstance(dataset, data.Dataset):
+    # After %autoreload, the tool's `ViT` and the file's are two classes.
+    if isinstance(source, ViT | dv.ViT) and isinstance(dataset, data.Dataset):
         return inline(of_model(source, dataset))
     if dataset is not None or not isinstance(source, str | Path | dict):
         wanted = "a run's folder or results, or a ViT and a Dataset"
