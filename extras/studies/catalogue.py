@@ -25,7 +25,8 @@ STUDIES = {
     "paper-100": paper.AS_PUBLISHED,
     "quick": Study([Part(REAL, range(10))], probe=probes.with_fewer_labels),
     "strong": Study(
-        [Part(x, range(10)) for x in (STRONG, SAME_TIME, STRONG | REAL, LONG)]
+        [Part(x, range(10)) for x in (STRONG, SAME_TIME, STRONG | REAL)]
+        + [Part(LONG, range(5))]
     ),
     "complete": Study([Part(x, range(5)) for x in (COMPLETE, MIXED)]),
     "waterbirds": Study([Part(BIRDS, range(5))], probe=probes.with_fewer_labels),
