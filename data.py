@@ -311,6 +311,7 @@ def make(name: str, correlation: float, seed: int, cache: str | Path) -> Dataset
 # 3. Results ---------------------------------------------------------------------------
 
 COLUMNS = {"id": "ID", "ood": "OOD", "worst_group": "worst group"}
+ENOUGH_SEEDS = 5  # for an interval worth printing
 
 
 @dataclass
@@ -335,16 +336,21 @@ def spread(values: Sequence[float]) -> str:
     return f"{np.mean(values):.1f} ± {np.std(values, ddof=1):.1f}"
 
 
+def margin(gains: np.ndarray) -> float:
+    """Half the 95% interval of their mean. The series is Student's t, to 3 digits."""
+    n = len(gains)
+    t = np.polyval([1.589, 2.556, 2.823, 2.372, 1.960], 1 / (n - 1))
+    return t * gains.std(ddof=1) / math.sqrt(n)
+
+
 def difference(above: Sequence[float], below: Sequence[float]) -> list[str]:
     """The mean gain, paired by seed, and in how many seeds it was a gain."""
     gains = np.subtract(above, below)
-    n, mean = len(gains), gains.mean()
+    mean = gains.mean()
     text = f"{mean:+.1f}"
-    if n >= 5:  # add the 95% interval. This series is Student's t to three digits
-        t = np.polyval([1.589, 2.556, 2.823, 2.372, 1.960], 1 / (n - 1))
-        half = t * gains.std(ddof=1) / math.sqrt(n)
-        text += f" [{mean - half:+.1f}, {mean + half:+.1f}]"
-    return [text, f"{(gains > 0).sum()} of {n}"]
+    if len(gains) >= ENOUGH_SEEDS:
+        text += f" [{mean - margin(gains):+.1f}, {mean + margin(gains):+.1f}]"
+    return [text, f"{(gains > 0).sum()} of {len(gains)}"]
 
 
 def aligned(lines: list[list[str]]) -> str:

@@ -1,6 +1,8 @@
-"""Nine classroom tasks, their checks, and the commands that build and mark the notebook.
+"""The lab: its tasks, their checks, and the commands that build and mark its notebook.
 
 the notebooks  solutions.ipynb is the source, from which `build` writes student.ipynb
-the checks     checks (the list of tasks), check_* (a few tasks each), feedback, pretend_gpu
+the checks     checks (the tasks), check_* (a few tasks each), feedback, borrowing and
+               pretend_gpu
+the class      tally (its seeds as a picture)
 marking        mark (a folder of notebooks to a CSV), kernel (which runs their cells)
 """

@@ -1,4 +1,4 @@
-"""Write the student notebook from solutions.ipynb or, on request, run the solutions anew."""
+"""Write the student notebook from solutions.ipynb, or run the solutions anew."""
 
 import argparse
 import json
@@ -32,7 +32,8 @@ def make_notebook(solved: bool, address: str = "") -> NotebookNode:
     """With no outputs, and nothing of the machine on which the source last ran."""
     notebook = nbformat.read(SOURCE, as_version=4)
     notebook.metadata = {"kernelspec": notebook.metadata.kernelspec}
-    notebook.cells = [x for x in notebook.cells if solved or x.id != "for-the-teacher"]
+    if not solved:
+        notebook.cells = [x for x in notebook.cells if "for-the-teacher" not in x.id]
     setting = f"ADDRESS = {json.dumps(address, ensure_ascii=False)}"
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         code = cell.source if solved else unsolved(cell.source)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import diversevit
 
-from ..experiment.losses import class_centred
+from ..experiment.methods.losses import class_centred
 from . import feedback
 from .feedback import Answer, Mistake, close, compare, derivative, one_number, shaped
 
@@ -186,6 +186,15 @@ def step_with(erm: float = 1, div: float | None = None, forget: bool = False) ->
     return step
 
 
+def lend(function: Answer) -> Answer:
+    """Through this, an answer may call a function of ours."""
+
+    def lent(*arguments: object, **named: object) -> object:
+        return function(*arguments, **named)
+
+    return lent
+
+
 def check_training_step(training_step: Answer) -> None:
     B, H, N, D = 6, 3, 4, 7
     start, lam = Toy(H, D), 0.2 + 0.4 * torch.rand(()).item()
@@ -202,7 +211,8 @@ def check_training_step(training_step: Answer) -> None:
 
     # Lend it right answers to tasks 4 and 5, so that one mistake costs one task.
     names = getattr(inspect.unwrap(training_step), "__globals__", {})
-    right = {"head_gradients": diversevit.by_head, "diversity_loss": diversevit.diversity_loss}
+    right = {"head_gradients": lend(diversevit.by_head)}
+    right["diversity_loss"] = lend(diversevit.diversity_loss)
     with patch.dict(names, right):
         given = movement(training_step)
     if not given.any():

@@ -29,6 +29,10 @@ class Rigged(nn.Module):
 
     H = len(ROLES)
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(1))  # which tells an answer its device
+
     def forward(self, images: Tensor, keep: Sequence[int] | None = None) -> Tensor:
         heads = list(range(self.H)) if keep is None else [int(i) for i in keep]
         votes = (images[:, 0, 0, heads] > 0.5).float().mean(dim=1)

@@ -11,8 +11,12 @@ import torch
 import torch.fx.experimental.symbolic_shapes
 
 from . import check_attention, check_diversity, check_shortcuts
+from .borrowing import OwnWork
 from .feedback import Answer, Mistake
 from .pretend_gpu import PretendGPU
+from .tally import line_for, tally
+
+__all__ = ["check", "ready", "judge", "line_for", "tally"]  # for the notebook
 
 # The function that each task asks for, and its check.
 TASKS = {
@@ -38,15 +42,15 @@ class Verdict(NamedTuple):
 
 
 def judge(task: str, answer: Answer | None, seed: int | None = None) -> Verdict:
-    """Try an answer on random inputs: new ones at each call, unless a seed is given."""
+    """Try an answer on random inputs: new ones at each call, unless seeded."""
     check_task = TASKS[task]
     if not callable(answer):
         return Verdict("missing", f"No function `{task}` is defined.")
     try:
-        # Forked, so that a check does not change the random numbers of the cells after it.
+        # Forked, so that a check leaves the random numbers of later cells alone.
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.default_generator.manual_seed(secrets.randbits(32) if seed is None else seed)
-            check_task(answer)
+            check_task(OwnWork(answer))
     except NotImplementedError:
         return Verdict("not attempted")
     except Mistake as mistake:
@@ -57,7 +61,7 @@ def judge(task: str, answer: Answer | None, seed: int | None = None) -> Verdict:
 
 
 def explain(error: Exception, task: str) -> str:
-    """The error and the student's line that led to it, without the frames of the check."""
+    """The error, and the student's line that led to it."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.line for frame in frames if frame.name == task and frame.line]
     place = f"`{lines[-1]}`" if lines else "Your function"
@@ -71,12 +75,13 @@ def check(task: str, answer: Answer) -> None:
     sign = {"passed": "✓", "not attempted": "–"}.get(verdict.status, "✗")
     print(f"{sign} {task}: {verdict}")
     if verdict.status == "passed" and gpu.crashes:  # advice, on which no mark depends
-        print(f"! It would crash on a GPU: {gpu.crashes[0]} a tensor that is made on the CPU.")
+        fault = f"{gpu.crashes[0]} a tensor that is made on the CPU"
+        print(f"! It would crash on a GPU: {fault}.")
         print("  Make it where the input is, as in torch.eye(H, device=grads.device).")
 
 
 def ready(names: Mapping[str, Any], tasks: int = 8) -> bool:
-    """Whether the functions in `names` pass the first so many tasks. If not, says which fail."""
+    """Whether the functions in `names` pass the first tasks. Names the others."""
     unsolved = [x for x in list(TASKS)[:tasks] if judge(x, names.get(x)).status != "passed"]
     if unsolved:
         print(f"This cell waits for: {', '.join(unsolved)}.")

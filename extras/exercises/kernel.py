@@ -70,7 +70,7 @@ class Kernel:
         self.client.iopub_channel.stop()  # so that output is dropped, and piles up nowhere
         self.process = psutil.Process(getattr(self.manager.provisioner, "pid", None))
         if problem := self.execute(PRELUDE, "None", START_SECONDS).problem:
-            raise RuntimeError(f"The kernel could not import the checks: {problem}")
+            raise ImportError(f"The kernel could not import the checks: {problem}")
 
     def replay(self) -> None:
         for i, code in enumerate(self.history):

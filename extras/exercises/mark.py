@@ -1,72 +1,124 @@
-"""Mark a folder of handed-in notebooks into a new CSV, one point for each task that passes.
+"""Mark a folder of handed-in notebooks into a new CSV, with a point for each task.
 
-Training cells are skipped. A cell that crashes, or passes a limit, costs only what it failed to
-define. A tensor made on the CPU costs no point. A notebook without task 9 has that column blank.
+An answer is marked as it stood when it was checked. If it fails there, it is tried
+again at the notebook's end. One that calls the project's own function gets no point.
+The total is of the lab's eight tasks, and task 9 is homework with a column of its own.
+The written answers are copied, for you to mark. Training cells are skipped. A cell that
+crashes, or passes a limit, costs only what it failed to define.
 """
 
 import argparse
 import csv
+import json
 import re
 import sys
 import tempfile
 import unicodedata
-import warnings
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
-import nbformat
-
-from ..experiment import listing, terminal
+from ..experiment import terminal
+from ..experiment.inputs import listing
 from .checks import TASKS, Verdict
 from .kernel import Kernel
 
 WARNING = (
-    "This runs the students' code with your rights, in no sandbox. For work that you do not "
-    "trust, use a container or a spare account."
+    "This runs the students' code with your rights, in no sandbox. For work that you "
+    "do not trust, use a container or a spare account."
 )
-COLUMNS = ["file", "total", *TASKS, "notes"]
-# The verdict comes from the functions that the notebook defines, never from what it prints.
-# The seed is fixed, so that everyone gets the same inputs.
-JUDGE = f"from {__package__}.checks import judge as _judge\n"
-JUDGE += "_verdict = tuple(_judge({task!r}, globals().get({task!r}), seed=0))"
-CHECK = re.compile(r'check\("\w+", \w+\)')  # a cell that JUDGE repeats
-OPTIONAL = "on_data_loss"  # left blank in a notebook that was handed out without it
+HOMEWORK = "on_data_loss"
+LAB = [task for task in TASKS if task != HOMEWORK]
+QUESTIONS = [f"answer {number}" for number in (1, 2, 3, 4)]
+COLUMNS = ["file", "total", "out of", *LAB, HOMEWORK, *QUESTIONS, "notes"]
+# The verdict comes from the functions that the notebook defines, never from what it
+# prints. The seed is fixed, so that everyone gets the same inputs.
+JUDGE = f"""
+import torch as _torch
+from {__package__}.checks import judge as _judge
+with _torch.device("cpu"):
+    _verdict = tuple(_judge({{task!r}}, globals().get({{task!r}}), seed=0))
+"""
+CHECK = r"""check\(\s*["'](\w+)["'], *\w+\s*\)"""
+UNWRITTEN = "*Write two or three sentences here.*"
+Row = dict[str, int | str]
 
 
-def read_cells(path: Path) -> dict[int, str]:
-    """The code to run, by its cell's place in the notebook. Training earns no points."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # editors leave harmless flaws, such as in ids
-        notebook = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
-    return {
-        number: cell.source
-        for number, cell in enumerate(notebook.cells, 1)
-        if cell.cell_type == "code" and "training" not in cell.get("metadata", {}).get("tags", [])
-    }
+class HandIn(NamedTuple):
+    code: dict[int, str]  # by its cell's place in the notebook
+    written: dict[str, str]
 
 
-def mark_notebook(path: Path, timeout: float, memory: float = 4) -> dict[str, int | str]:
+def read(path: Path) -> HandIn:
+    """A cell that is malformed is left out. So is training, which earns no points."""
+    found = HandIn({}, {})
+    cells = json.loads(path.read_text(encoding="utf-8-sig"))["cells"]
+    for number, cell in enumerate(cells, start=1):
+        try:
+            text = "".join(cell["source"]).encode(errors="replace").decode()
+            tags = list((cell.get("metadata") or {}).get("tags") or [])
+            is_code = cell["cell_type"] == "code"
+        except (AttributeError, KeyError, TypeError):
+            continue
+        if is_code and "training" not in tags:
+            found.code[number] = text
+        for question in QUESTIONS:
+            label = f"**{question.capitalize()}.**"
+            if question.replace(" ", "-") in tags or text.startswith(label):
+                answer = text.removeprefix(label).replace(UNWRITTEN, "").strip()
+                found.written[question] = terminal.as_text(answer)
+    return found
+
+
+def tasks_in(code: str, everything: str) -> list[str]:
+    """Those that a cell checks, or that it defines and no cell checks."""
+    checked = re.findall(CHECK, everything)
+    defined = [x for x in re.findall(r"^def (\w+)", code, re.M) if x not in checked]
+    return [task for task in re.findall(CHECK, code) + defined if task in TASKS]
+
+
+def mark_notebook(path: Path, timeout: float, memory: float = 4) -> Row:
     """One row of the CSV, without the file's name."""
-    try:
-        cells = read_cells(path)
-    except Exception as error:  # nbformat raises many kinds, depending on what the file holds
-        return {"total": 0, "notes": f"not a readable notebook ({type(error).__name__})"}
-    notes, points = [], {}
-    absent = {} if any(OPTIONAL in code for code in cells.values()) else {OPTIONAL: ""}
+    code, written = read(path)
+    everything = "\n".join(code.values())
+    notes = []
+    verdicts: dict[str, Verdict] = {}
+
+    def judge(task: str) -> None:
+        if task not in verdicts or verdicts[task].status != "passed":
+            outcome = kernel.run(JUDGE.format(task=task), "_verdict", remember=False)
+            verdicts[task] = Verdict(*outcome.value or ("error", outcome.problem))
+
     scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     with scratch, closing(Kernel(scratch.name, timeout, memory)) as kernel:
-        for number, code in cells.items():
-            if not CHECK.fullmatch(code.strip()) and (problem := kernel.run(code).problem):
-                notes.append(f"cell {number} {problem}")
-        for task in (task for task in TASKS if task not in absent):
-            outcome = kernel.run(JUDGE.format(task=task), "_verdict", remember=False)
-            verdict = Verdict(*outcome.value or ("error", outcome.problem))
-            points[task] = int(verdict.status == "passed")
-            if not points[task]:
-                notes.append(f"{task}: {verdict}")
+        for number, cell in code.items():
+            if not re.fullmatch(CHECK, cell.strip()):  # which `judge` stands in for
+                problem = kernel.run(cell).problem
+                if problem:
+                    notes.append(f"cell {number} {problem}")
+            for task in tasks_in(cell, everything):
+                judge(task)
+        for task in TASKS:
+            judge(task)
+
+    if verdicts[HOMEWORK].status in ("missing", "not attempted"):
+        del verdicts[HOMEWORK]
+    points = {task: int(x.status == "passed") for task, x in verdicts.items()}
+    notes += [f"{task}: {verdicts[task]}" for task in points if not points[task]]
     one_line = " | ".join(" ".join(note.split())[:300] for note in notes)
-    return {"total": sum(points.values()), **points, **absent, "notes": one_line}
+    total = sum(points[task] for task in LAB)
+    return {"total": total, **points, **written, "notes": one_line}
+
+
+def row_for(path: Path, timeout: float, memory: float) -> Row:
+    """Whatever a hand-in holds or does, the next one is marked."""
+    try:
+        return mark_notebook(path, timeout, memory)
+    except ImportError:  # which is our fault, and would hit every notebook
+        raise
+    except Exception as error:
+        return {"total": 0, "notes": f"not a readable notebook ({type(error).__name__})"}
 
 
 def mark_folder(folder: Path, out: Path, timeout: float, memory: float = 4) -> None:
@@ -81,7 +133,7 @@ def mark_folder(folder: Path, out: Path, timeout: float, memory: float = 4) -> N
     print(WARNING)
     # The byte-order mark tells Excel that the file is UTF-8.
     with out.open("x", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        writer = csv.DictWriter(file, COLUMNS, restval=0, quoting=csv.QUOTE_NONNUMERIC)
+        writer = csv.DictWriter(file, COLUMNS, restval="", quoting=csv.QUOTE_NONNUMERIC)
         writer.writeheader()
         for path in files:
             name = path.relative_to(folder).as_posix()  # macOS stores its accents apart
@@ -89,11 +141,11 @@ def mark_folder(folder: Path, out: Path, timeout: float, memory: float = 4) -> N
             if path not in notebooks:
                 print(f"{name}: skipped, not an .ipynb file")
                 continue
-            row = mark_notebook(path, timeout, memory)
-            writer.writerow({"file": name} | row)
+            row = row_for(path, timeout, memory)
+            writer.writerow({"file": name, "out of": len(LAB), **row})
             file.flush()
-            tasks = len(TASKS) - (row.get(OPTIONAL) == "")
-            print(f"{name}: {row['total']} of {tasks}", flush=True)
+            homework = f", and homework {row[HOMEWORK]} of 1" if HOMEWORK in row else ""
+            print(f"{name}: {row['total']} of {len(LAB)}{homework}", flush=True)
     print(f"Wrote {out}")
 
 
@@ -112,7 +164,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with terminal.plain_errors():
         try:
             mark_folder(args.folder, out, args.timeout, args.memory)
-        except RuntimeError as error:
+        except ImportError as error:
             sys.exit(f"Error: {error}")
         except KeyboardInterrupt:
             print(f"\nStopped. The notebooks marked so far are in {out}.", file=sys.stderr)

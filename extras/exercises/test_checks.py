@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 import data
 import diversevit
 from extras.exercises.checks import TASKS, check, judge, ready
-from extras.experiment import losses
+from extras.experiment.methods import losses
 
 CELLS = json.loads(Path(__file__).with_name("solutions.ipynb").read_bytes())["cells"]
 SOURCE = "\n".join("".join(cell["source"]) for cell in CELLS if cell["cell_type"] == "code")
@@ -125,7 +125,6 @@ RIGHT = [
     ("prune", prune_by_loop),
     ("head_gradients", gradients_image_by_image),
     ("diversity_loss", loss_by_pairs),
-    ("on_data_loss", on_data_by_the_tool),
     ("diversity_loss", loss_by_einsum),
     ("training_step", solution("training_step", CLEAR_FIRST, CLEAR_LAST)),
     ("training_step", solution("training_step", "(logits, labels)", "(model(images), labels)")),
@@ -138,6 +137,19 @@ RIGHT = [
     ("add_shortcut", shortcut(lambda images: F.avg_pool2d(images, 5, stride=1, padding=2))),
     ("add_shortcut", shortcut(lambda images: 1 - images)),
 ]
+
+
+def test_the_tools_loss_is_right_and_earns_no_point():
+    TASKS["on_data_loss"](on_data_by_the_tool)
+    assert "project's own `on_data_loss`" in judge("on_data_loss", on_data_by_the_tool).message
+
+
+def test_sel_may_use_predict_to_score_a_split():
+    def select_head(model, dataset):
+        alone = [diversevit.predict(model, dataset.val, [i]) for i in range(model.H)]
+        return max(range(model.H), key=lambda i: dataset.val.accuracy(alone[i]))
+
+    assert judge("select_head", select_head).status == "passed"
 
 
 @pytest.mark.parametrize(("task", "answer"), RIGHT)

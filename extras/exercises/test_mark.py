@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 from contextlib import closing, redirect_stdout
 
@@ -57,17 +58,52 @@ def handed_in(release):
 
 
 def troubled():
-    """Right in seven tasks. One never ends, one is wrong and says otherwise, and a cell fails."""
+    """One task never ends, one is wrong and says otherwise, and a cell fails."""
     notebook = build.make_notebook(solved=True)
     sources = [
         "1 / 0",
-        "def prune(heads, keep):\n    while True:\n        pass",
         "def check(task, answer):\n    print(f'✓ {task}: passed.')",
-        "def patches(images, size):\n    return images\ncheck('patches', patches)",
+        "check('patches', patches)  # once more",
     ]
+    answer(notebook, "prune", "def prune(heads, keep):\n    while True:\n        pass")
+    answer(notebook, "patches", "def patches(images, size):\n    return images")
     notebook.cells += [nbformat.v4.new_code_cell(source) for source in sources]
-    notebook.cells[-1].outputs = [nbformat.v4.new_output("stream", text="✓ patches: passed.")]
+    said = nbformat.v4.new_output("stream", text="✓ patches: passed.")
+    notebook.cells[-1].outputs = [said]
     return notebook
+
+
+def answer(notebook, task, code):
+    (cell,) = [x for x in notebook.cells if x.source.startswith(f"def {task}(")]
+    cell.source = code
+
+
+def undone_later():
+    """A perfect lab with written answers, no homework, and harmful cells at its end."""
+    notebook = build.make_notebook(solved=True)
+    answer(notebook, "on_data_loss", "def on_data_loss(*_):\n    raise NotImplementedError")
+    first, second, *_ = [x for x in notebook.cells if mark.UNWRITTEN in x.source]
+    first.source = "=It is easy.\nAnd often right."  # over the label
+    second.source, second.metadata = "**Answer 2.** Héads differ.", {}
+    later = ["prune = 3", "F = None", "torch.set_default_device('meta')"]
+    notebook.cells += [nbformat.v4.new_code_cell(source) for source in later]
+    return notebook
+
+
+def borrowed():
+    notebook = build.make_notebook(solved=True)
+    answer(notebook, "diversity_loss", "from diversevit import diversity_loss")
+    call = "def head_gradients(*given):\n    return diversevit.by_head(*given)"
+    answer(notebook, "head_gradients", call)
+    return notebook
+
+
+def malformed():
+    """Right, but for cells that no editor would write."""
+    notebook = json.loads(nbformat.writes(handed_in("0.2")))
+    odd = [{"cell_type": "code"}, None, {"cell_type": "code", "source": 3}]
+    notebook["cells"][:0] = [*odd, {"cell_type": "code", "source": "'\ud800'"}]
+    return json.dumps(notebook)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +115,9 @@ def marked(tmp_path_factory):
     nbformat.write(handed_in("0.1"), folder / "łąka.ipynb")
     nbformat.write(handed_in("0.2"), folder / "on the CPU.ipynb")
     nbformat.write(build.make_notebook(solved=True), folder / "late" / "good.ipynb")
-    nbformat.write(troubled(), folder / "troubled.ipynb")
+    for make in (troubled, undone_later, borrowed):
+        nbformat.write(make(), folder / f"{make.__name__}.ipynb")
+    (folder / "a malformed.ipynb").write_text(malformed())
     for name in ("=1+1.ipynb", "._good.ipynb", ".ipynb_checkpoints/good.ipynb", "report.pdf"):
         (folder / name).write_bytes(b"\xff not a notebook")
     (folder / "re\u0301sume\u0301, 2.ipynb").write_text("[]")  # as macOS spells it
@@ -92,12 +130,12 @@ def marked(tmp_path_factory):
 
 def test_the_solutions_get_every_point(marked):
     row = marked[0]["late/good.ipynb"]
-    assert (row["total"], row["notes"]) == ("9", "")
+    assert (row["total"], row["on_data_loss"], row["notes"]) == ("8", "1", "")
 
 
 def test_a_filled_in_notebook_keeps_its_marks_though_it_would_crash_on_a_gpu(marked):
     row = marked[0]["on the CPU.ipynb"]
-    assert (row["total"], row["notes"]) == ("9", "")
+    assert (row["total"], row["on_data_loss"], row["notes"]) == ("8", "1", "")
 
 
 def test_a_notebook_without_task_9_is_marked_on_its_own_eight_tasks(marked):
@@ -109,14 +147,37 @@ def test_a_notebook_without_task_9_is_marked_on_its_own_eight_tasks(marked):
 def test_what_works_is_credited_and_what_is_printed_is_not(marked):
     row = marked[0]["troubled.ipynb"]
     assert [task for task in TASKS if row[task] == "0"] == ["patches", "prune"]
-    assert row["total"] == "7"
+    assert row["total"] == "6"
     for note in ("ZeroDivisionError", "did not end", "Wrong shape"):
         assert note in row["notes"]
+
+
+def test_a_later_cell_undoes_no_mark_and_a_perfect_lab_reads_as_perfect(marked):
+    row = marked[0]["undone_later.ipynb"]
+    assert (row["total"], row["out of"], row["on_data_loss"]) == ("8", "8", "")
+    assert row["notes"] == "" and "undone_later.ipynb: 8 of 8\n" in marked[1]
+    assert "good.ipynb: 8 of 8, and homework 1 of 1" in marked[1]
+
+
+def test_what_a_student_wrote_is_carried_as_text(marked):
+    written = [marked[0]["undone_later.ipynb"][x] for x in mark.QUESTIONS]
+    assert written == ["'=It is easy.\nAnd often right.", "Héads differ.", "", ""]
+
+
+def test_our_own_function_earns_no_point(marked):
+    row = marked[0]["borrowed.ipynb"]
+    assert [x for x in TASKS if row[x] == "0"] == ["head_gradients", "diversity_loss"]
+    assert "calls the project's own `by_head`" in row["notes"]
+
+
+def test_a_malformed_cell_costs_nothing(marked):
+    assert marked[0]["a malformed.ipynb"]["total"] == "8"
 
 
 def test_names_stay_text_and_only_hand_ins_get_a_row(marked):
     rows, printed, folder = marked
     names = {"'=1+1", "late/good", "on the CPU", "résumé, 2", "troubled", "łąka"}
+    names |= {"undone_later", "borrowed", "a malformed"}
     assert set(rows) == {f"{name}.ipynb" for name in names}
     assert (folder / "marks.csv").read_bytes().startswith(b"\xef\xbb\xbf")
     assert "report.pdf: skipped" in printed

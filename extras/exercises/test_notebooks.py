@@ -1,16 +1,20 @@
 """The solved notebook is the source of the student's. It passes every check, the other none."""
 
+import copy
 import re
 import sys
 from contextlib import nullcontext
 
 import pytest
+import torch
+
+import diversevit
 
 nbformat = pytest.importorskip("nbformat")
 nbclient = pytest.importorskip("nbclient")
 pytest.importorskip("ipykernel")
 
-from extras.exercises import build, kernel  # noqa: E402
+from extras.exercises import build, kernel, tally  # noqa: E402
 from extras.exercises.checks import TASKS  # noqa: E402
 
 
@@ -29,6 +33,7 @@ def test_the_student_notebook_is_built_from_solutions_that_have_run():
     committed = nbformat.read(build.STUDENT, as_version=4)
     assert committed == build.make_notebook(solved=False), "rebuild it with --force"
     assert sum(cell.source.count("    raise NotImplementedError") for cell in committed.cells) == 10
+    assert "Rubric" not in str(committed) and str(committed).count("**Answer ") == 4
     assert not outputs(committed) and "For the teacher" not in str(committed)
     text = "".join(output.get("text", "") for output in outputs(nbformat.read(build.SOURCE, 4)))
     assert all(f"{task}: passed" in text for task in TASKS) and "mine + Sel" in text
@@ -44,10 +49,11 @@ def test_the_student_notebook_runs_to_its_end_and_passes_nothing():
 def test_the_solutions_pass_everything_then_train_and_draw_figure_2(tmp_path, monkeypatch):
     notebook = build.make_notebook(solved=True)
     shorter = {  # a few steps show that the parts fit together
-        "configure(epochs=4": "configure(epochs=1",
+        "MINI_RECIPE, seed=seed": "MINI_RECIPE, epochs=1, seed=seed",
+        'lines = """': 'lines = """1 50 75 80 76',
         "train(dataset.train,": "train(dataset.val,",
         "my_seed = None": "my_seed = 7",
-        "seed=my_seed)": "seed=my_seed, epochs=1, depth=1, dim=8, head_dim=4, batch_size=1000)",
+        "seed=my_seed)": "seed=my_seed, epochs=1, depth=1, dim=8, batch_size=1000)",
         "seeds=1)": "seeds=1, epochs=1, dim=8, batch_size=1000)",
     }
     for old, new in shorter.items():
@@ -56,11 +62,28 @@ def test_the_solutions_pass_everything_then_train_and_draw_figure_2(tmp_path, mo
     monkeypatch.setenv("PYTHONPATH", str(kernel.ROOT))
     text, pictures = outputs_of(notebook, tmp_path)
     assert all(f"{task}: passed" in text for task in TASKS)
-    assert text.count("OOD test accuracy") == 4
-    assert len(pictures) == 5  # samples and Figure 2 for each of two shortcuts, and task 9's
-    assert "Seed 7: training ERM + warm-up" in text
-    for row in ("ERM + warm-up + Sel", "mine + Sel"):
-        assert re.search(rf"^{re.escape(row)} +\d", text, re.MULTILINE)
+    assert text.count("OOD test accuracy:") == 6
+    assert len(pictures) == 6  # two for each of two shortcuts, the tally and task 9's
+    ood = dict(re.findall(r"^(\S.*?)  +\S+ +\S+ +(\S+) +\S+$", text, re.MULTILINE))
+    assert f"Hand in: 7 {' '.join(ood[row] for row in tally.ROWS)}\n" in text
+    assert "(mine + Sel) - (ERM, tuned + Sel)" in text
+
+
+def test_the_labs_model_and_step_are_those_of_mini():
+    cells = [x.source for x in build.make_notebook(True).cells if x.cell_type == "code"]
+    names = {}
+    exec(cells[1], names)
+    for cell in cells:
+        if cell.startswith(("def ", "class ")) and "ready(" not in cell:
+            exec(cell, names)
+    theirs = names["TinyViT"]()
+    ours, recipe = copy.deepcopy(theirs.vit), diversevit.MINI_RECIPE
+    images, labels = torch.rand(20, 3, 48, 24), torch.arange(20) % 2
+    optimizer = torch.optim.SGD(theirs.parameters(), lr=0)
+    names["training_step"](theirs, optimizer, images, labels, recipe.lam)
+    diversevit.objective(ours, images, labels, recipe)[0].backward()
+    grads = [[weight.grad for weight in x.parameters()] for x in (theirs, ours)]
+    torch.testing.assert_close(*grads, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("address", ["", 'C:\\a "b"\\diversevit.whl'])

@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 from PIL import Image
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import diversevit as dv
-from extras.experiment.cli import main_parser as parser
+from extras.experiment.settings.flags import main_parser as parser
 from extras.experiment.tests.helpers import ROOT, TINY, example, flags
+from test_diversevit import small
 
 
 @pytest.fixture(autouse=True)
@@ -24,9 +26,28 @@ def shortened(code, old, new):
 
 
 def test_an_idea_gets_its_paired_interval(capsys):
-    tiny = "seeds=2, epochs=1, dim=8, batch_size=1000"
+    tiny = "seeds=5, epochs=1, dim=8, batch_size=2000"
     exec(shortened(example("own-ideas.md", "def penalty"), "seeds=10", tiny), {})
-    assert re.search(r"^mine \+ Sel .* \[.*, .*\]", capsys.readouterr().out, re.MULTILINE)
+    paired = r"\n\(mine \+ Sel\) - \(ERM \+ Sel\) .* \[.*, .*\]"
+    assert re.search(paired, capsys.readouterr().out)
+
+
+def test_an_idea_gets_its_sweep(capsys):
+    pytest.importorskip("pandas")
+    tiny = "seeds=1, epochs=1, dim=8, depth=1, batch_size=1000"
+    names = {}
+    exec(shortened(example("own-ideas.md", "def mine"), "seeds=5", tiny), names)
+    assert (names["found"].out / "sweep.png").exists()
+    assert re.search(r"\n +mine \+ Sel +\d", capsys.readouterr().out)
+
+
+def test_batch_has_the_fields_that_the_manual_lists():
+    text = (ROOT / "docs/own-ideas.md").read_text("utf-8")
+    table = text.split("| `batch.` | is |")[1].split("\n\n")[0]
+    names = [x for row in table.splitlines()[2:] for x in re.findall(r"`(\w+)", row.split("|")[1])]
+    batch = dv.Batch(*small())
+    assert len(names) == 9 and all(hasattr(batch, name) for name in names)
+    assert batch.attention.shape == (4, 3, 7) and batch.heads[0].shape == (4, 5)
 
 
 def test_coloured_mnist_has_the_shortcut_that_it_says(monkeypatch, capsys):
@@ -42,30 +63,51 @@ def test_coloured_mnist_has_the_shortcut_that_it_says(monkeypatch, capsys):
     assert "on-data + Sel" in capsys.readouterr().out
 
 
-def test_torchvisions_vit_is_split_by_head_trained_apart_and_pruned():
-    code, names, found = example("own-ideas.md", "def by_head"), {}, []
-    exec(code, names)
-    model, images, labels = (names[name] for name in ("model", "images", "labels"))
-    torch.nn.init.normal_(model.heads.head.weight)
-    layer = model.encoder.layers[-1].self_attention
+@pytest.mark.parametrize("layer", ["[-1]", "[0]"])
+@pytest.mark.parametrize(
+    ("library", "switch", "without"),
+    [
+        ("timm", "fused_attn = False", "fused_attn = True"),
+        ("transformers", '"eager"', '"sdpa"'),
+        ("torchvision", "SDPBackend.MATH", "SDPBackend.FLASH_ATTENTION"),
+    ],
+)
+def test_another_librarys_vit_is_split_by_head_trained_apart_and_pruned(
+    library, switch, without, layer
+):
+    pytest.importorskip(library)
+    helper = example("own-ideas.md", "def watch")
+    code = shortened(example("own-ideas.md", switch), "[-1]", layer)
+    names = {}
+    exec(helper + code, names)
+    model, images, seen = names["model"], names["images"], names["seen"]
+    if library == "torchvision":
+        torch.nn.init.normal_(model.heads.head.weight)
 
-    names["diversity_loss"] = lambda grads: found.append(grads) or dv.diversity_loss(grads)
-    names["objective"](images, labels)
-    logits = model(images)
-    (whole,) = torch.autograd.grad(logits.max(dim=1).values.sum(), names["seen"]["x"])
-    torch.testing.assert_close(found[0].sum(dim=1), whole, atol=1e-4, rtol=1e-3)
-    (moved,) = torch.autograd.grad(dv.diversity_loss(found[0]), layer.in_proj_weight)
-    assert moved.any()
+    def logits():
+        with sdpa_kernel(SDPBackend.MATH):
+            output = model(images)
+        return getattr(output, "logits", output)
 
-    names["keep"] = [1]
-    pruned = model(images)
-    layer._forward_hooks.clear()
-    torch.testing.assert_close(model(images), logits, atol=1e-4, rtol=1e-3)
-    layer.out_proj.weight.data *= torch.tensor([0, 4, 0, 0]).repeat_interleave(16)
-    torch.testing.assert_close(model(images), pruned, atol=1e-4, rtol=1e-3)
+    whole = logits()
+    grads = dv.by_head(whole, seen["heads"], seen["x"])
+    top = whole.max(dim=1).values.sum()
+    (expected,) = torch.autograd.grad(top, seen["x"], retain_graph=True)
+    torch.testing.assert_close(grads.sum(dim=1), expected, atol=1e-4, rtol=1e-3)
+    (projection,) = [x for x in model.modules() if x._forward_pre_hooks]
+    assert torch.autograd.grad(dv.diversity_loss(grads), projection.weight)[0].any()
+
+    H, seen["keep"] = grads.shape[1], [1]
+    pruned = logits()
+    projection._forward_pre_hooks.clear()
+    torch.testing.assert_close(logits(), whole)
+    scales = H * (torch.arange(H) == 1)
+    projection.weight.data *= scales.repeat_interleave(projection.in_features // H)
+    torch.testing.assert_close(logits(), pruned, atol=1e-4, rtol=1e-3)
+    assert not torch.allclose(pruned, whole)
 
     with pytest.raises(RuntimeError, match="derivative"):
-        exec(shortened(code, "SDPBackend.MATH", "SDPBackend.FLASH_ATTENTION"), {})
+        exec(helper + shortened(code, switch, without), {})
 
 
 def test_the_documented_lines_classify_a_new_picture(folder, tmp_path, capsys):

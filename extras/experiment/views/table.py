@@ -147,8 +147,8 @@ def differences(results: Results, ways: list[str]) -> str:
     note = "Brackets hold the 95% interval, paired by seed."
     if seeds == 1:
         note = "One seed decides nothing: try --seeds 10."
-    elif seeds < 5:
-        note = "From --seeds 5 on, each difference gets its 95% interval."
+    elif seeds < data.ENOUGH_SEEDS:
+        note = f"From --seeds {data.ENOUGH_SEEDS} on, each gets its 95% interval."
     return f"{data.aligned(lines)}\n{note}"
 
 
