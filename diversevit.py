@@ -459,11 +459,11 @@ MINI_MODEL = ViTConfig(patch_size=8, stem=True, depth=2, head_dim=16)
 MINI_RECIPE = Recipe(
     epochs=5,
     batch_size=64,
-    lr=7e-3,
+    lr=6e-3,
     decay=0.0,
     schedule="steps",
     augment=False,
-    lam=6.25,
+    lam=4.0,
     div_batch=16,
     tuned_lr=2.5e-3,
 )
@@ -574,6 +574,7 @@ if data.HAS_TOOL:
     __all__ += TOOL
 if TYPE_CHECKING:  # in a clone, and when installed
     from diversevit.extras.experiment.api import *  # noqa: F403
+
     from extras.experiment.api import *  # noqa: F403
 
 

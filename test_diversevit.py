@@ -16,7 +16,9 @@ import torch.nn.functional as F
 import data
 import diversevit as dv
 
-SMALL = dv.ViTConfig((8, 12), 4, dim=6, depth=2, heads=3, head_dim=5, mlp_dim=7, classes=3)
+SMALL = dv.ViTConfig(
+    (8, 12), 4, dim=6, depth=2, heads=3, head_dim=5, mlp_dim=7, classes=3
+)
 
 
 def small(**changes):
@@ -25,41 +27,52 @@ def small(**changes):
     model = dv.ViT(replace(SMALL, **changes)).double().eval()
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
-    images = torch.rand(4, model.config.channels, *model.config.image_size, dtype=torch.float64)
+    images = torch.rand(
+        4, model.config.channels, *model.config.image_size, dtype=torch.float64
+    )
     return model, images, torch.tensor([0, 1, 2, 1])
 
 
-# The method, against the equations as they are written --------------------------------------------
+# The method, against the equations as they are written --------------------------------
 
 
 def literal_heads(block, x):
     """Eq. 1 for one image: every query, one head after another."""
     heads = []
     for i in range(block.H):
-        Q, K, V = (w(x)[:, i * block.d : (i + 1) * block.d] for w in (block.q, block.k, block.v))
+        Q, K, V = (
+            w(x)[:, i * block.d : (i + 1) * block.d]
+            for w in (block.q, block.k, block.v)
+        )
         heads.append(torch.softmax(Q @ K.T / math.sqrt(block.d), dim=1) @ V)
     return heads
 
 
 def literal(model, image, keep=None, through=None):
-    """The logits of one image, and x. Gradients pass through the head `through` alone."""
+    """One image's logits, and x. Gradients pass through the head `through` alone."""
     trunk, last, p = model.trunk, model.last, model.config.patch_size
     patches = [
         image[:, row : row + p, column : column + p].flatten()
         for row in range(0, image.shape[1], p)
         for column in range(0, image.shape[2], p)
     ]
-    tokens = torch.stack(patches) @ trunk.embed[0].weight.flatten(1).T + trunk.embed[0].bias
+    tokens = (
+        torch.stack(patches) @ trunk.embed[0].weight.flatten(1).T + trunk.embed[0].bias
+    )
     tokens = torch.cat([trunk.cls[0], tokens]) + trunk.position[0]
     for block in trunk.blocks:
-        tokens = tokens + block.out(torch.cat(literal_heads(block, block.norm1(tokens)), dim=1))
+        tokens = tokens + block.out(
+            torch.cat(literal_heads(block, block.norm1(tokens)), dim=1)
+        )
         tokens = tokens + block.mlp(block.norm2(tokens))
     x = last.norm1(tokens)
     heads = literal_heads(last, x)
     if keep is not None:
-        heads = [h * last.H / len(keep) if i in keep else 0 * h for i, h in enumerate(heads)]
+        heads = [
+            h * last.H / len(keep) if i in keep else 0 * h for i, h in enumerate(heads)
+        ]
     if through is not None:
-        # The same values, but from a copy of x: the weights keep their gradients, and x does not.
+        # The same values from a copy of x, whose gradient is this head's alone.
         x = x + 0
         heads[through] = literal_heads(last, x)[through]
     y = last.out(torch.cat(heads, dim=1))  # Eq. 2
@@ -70,7 +83,10 @@ def literal(model, image, keep=None, through=None):
 def literal_gradients(model, image):
     """Eq. 3 and 4: one backward pass for each head."""
     passes = [literal(model, image, through=i) for i in range(model.config.heads)]
-    return [torch.autograd.grad(logits.max(), x, create_graph=True)[0] for logits, x in passes]
+    return [
+        torch.autograd.grad(logits.max(), x, create_graph=True)[0]
+        for logits, x in passes
+    ]
 
 
 def literal_diversity(grads):
@@ -87,7 +103,11 @@ def weight_gradients(model, loss):
     return torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
 
 
-VARIANTS = [{}, {"qkv_bias": True, "residual": True}, {"depth": 1, "channels": 1, "heads": 2}]
+VARIANTS = [
+    {},
+    {"qkv_bias": True, "residual": True},
+    {"depth": 1, "channels": 1, "heads": 2},
+]
 
 
 @pytest.mark.parametrize("changes", VARIANTS)
@@ -98,19 +118,32 @@ def test_logits_and_head_gradients_are_those_of_the_equations(changes):
     torch.testing.assert_close(model(images), logits)
     for b, image in enumerate(images):
         torch.testing.assert_close(logits[b], literal(model, image)[0])
-        torch.testing.assert_close(grads[b], torch.stack(literal_gradients(model, image)))
+        torch.testing.assert_close(
+            grads[b], torch.stack(literal_gradients(model, image))
+        )
 
 
 @pytest.mark.parametrize("changes", VARIANTS)
 @pytest.mark.parametrize("div_batch", [4, 2])
-def test_the_loss_and_its_weight_gradients_are_those_of_the_equations(changes, div_batch):
+def test_the_loss_and_its_weight_gradients_are_those_of_the_equations(
+    changes, div_batch
+):
     model, images, labels = small(**changes)
-    loss, _ = dv.objective(model, images, labels, dv.Recipe(lam=3.0, div_batch=div_batch))
-    l_erm = F.cross_entropy(torch.stack([literal(model, image)[0] for image in images]), labels)
-    l_div = sum(literal_diversity(literal_gradients(model, image)) for image in images[:div_batch])
+    loss, _ = dv.objective(
+        model, images, labels, dv.Recipe(lam=3.0, div_batch=div_batch)
+    )
+    l_erm = F.cross_entropy(
+        torch.stack([literal(model, image)[0] for image in images]), labels
+    )
+    l_div = sum(
+        literal_diversity(literal_gradients(model, image))
+        for image in images[:div_batch]
+    )
     expected = l_erm + 3 * l_div / div_batch  # Eq. 7
     torch.testing.assert_close(loss, expected)
-    torch.testing.assert_close(weight_gradients(model, loss), weight_gradients(model, expected))
+    torch.testing.assert_close(
+        weight_gradients(model, loss), weight_gradients(model, expected)
+    )
 
 
 def test_the_heads_gradients_sum_to_the_whole():
@@ -134,7 +167,9 @@ def test_the_heads_gradients_sum_to_the_whole():
     ],
 )
 def test_known_values_of_l_div(heads, expected):
-    grads = torch.tensor(heads).float()[None, :, None].repeat(2, 1, 5, 1).requires_grad_()
+    grads = (
+        torch.tensor(heads).float()[None, :, None].repeat(2, 1, 5, 1).requires_grad_()
+    )
     loss = dv.diversity_loss(grads)
     assert loss.item() == pytest.approx(expected, abs=1e-5)
     assert torch.autograd.grad(loss, grads)[0].isfinite().all()
@@ -170,20 +205,27 @@ def test_keeping_all_heads_changes_nothing():
 
 
 @pytest.mark.parametrize("stem", [False, True])
-@pytest.mark.parametrize(("size", "patch", "channels"), [((13, 7), 4, 1), ((9, 30), 6, 5)])
+@pytest.mark.parametrize(
+    ("size", "patch", "channels"), [((13, 7), 4, 1), ((9, 30), 6, 5)]
+)
 def test_any_image_size_and_channel_count(stem, size, patch, channels):
-    model, images, _ = small(image_size=size, patch_size=patch, channels=channels, stem=stem)
+    model, images, _ = small(
+        image_size=size, patch_size=patch, channels=channels, stem=stem
+    )
     N = 1 + math.ceil(size[0] / patch) * math.ceil(size[1] / patch)
     assert dv.head_gradients(model, images)[1].shape == (4, 3, N, 6)
     with pytest.raises(ValueError, match="Expected a batch of"):
         model(images[0])
 
 
-# Training, Sel and Table 1 ------------------------------------------------------------------------
+# Training, Sel and Table 1 ------------------------------------------------------------
 
 
 def test_the_values_of_both_schedules():
-    steps = [dv.learning_rate(dv.Recipe(lr=1, schedule="steps"), x) for x in (0, 0.69, 0.7, 0.8)]
+    steps = [
+        dv.learning_rate(dv.Recipe(lr=1, schedule="steps"), x)
+        for x in (0, 0.69, 0.7, 0.8)
+    ]
     assert steps == pytest.approx([1, 1, 0.1, 0.01])
     cycle = [dv.learning_rate(dv.Recipe(lr=2), x) for x in (0, 0.125, 0.25, 0.625, 1)]
     assert cycle == pytest.approx([0.08, 1.08, 2, 1, 0])
@@ -224,13 +266,15 @@ def test_training_follows_the_recipe_and_sees_each_image_once_an_epoch():
 
 
 def two_cues(n, correlation, seed):
-    """Tiny images: a clear shortcut in the upper patch, and a noisy real cue in the lower."""
+    """Tiny images: a clear shortcut above, and a noisy real cue below."""
     rng, labels = np.random.default_rng(seed), np.arange(n) % 2
     cues = data.cues_for(labels, correlation, rng)
     images = rng.normal(0, 0.1, (n, 1, 8, 4))
     images[:, :, :4] += 2 * cues.reshape(n, 1, 1, 1) - 1
     images[:, :, 4:] += (2 * labels - 1 + rng.normal(0, 0.9, n)).reshape(n, 1, 1, 1)
-    return data.Split(torch.tensor(images).float(), torch.tensor(labels), torch.tensor(cues))
+    return data.Split(
+        torch.tensor(images).float(), torch.tensor(labels), torch.tensor(cues)
+    )
 
 
 def trained(lam, seed):
@@ -276,7 +320,9 @@ def test_table_1_trains_triplets_and_selects_on_the_validation_split(
 
     def training(model, split, recipe):
         agreeing = int((split.labels == split.spurious).sum())
-        begun.append((model.trunk.cls.sum().item(), model.config.depth, agreeing, recipe))
+        begun.append(
+            (model.trunk.cls.sum().item(), model.config.depth, agreeing, recipe)
+        )
         return [0.5]
 
     def spy(alone, split):
@@ -420,7 +466,7 @@ def test_the_mlp_and_the_pixels_scaling_follow_the_other_fields():
     assert (given.mlp_dim, given.mean, given.std) == (5, (0.0,), (1.0,))
 
 
-# Input that would be misread ----------------------------------------------------------------------
+# Input that would be misread ----------------------------------------------------------
 
 
 @pytest.mark.parametrize(
@@ -469,7 +515,9 @@ def test_table_1_names_a_bad_value(arguments, message):
 def test_bytes_and_tokens_are_not_taken_for_images():
     model, images, _ = small()
     for wrong in (images.byte(), torch.zeros(4, 7, 6)):
-        with pytest.raises(data.InputError, match=r"batch of \(8, 12\) floats in 0 to 1"):
+        with pytest.raises(
+            data.InputError, match=r"batch of \(8, 12\) floats in 0 to 1"
+        ):
             model(wrong)
 
 
@@ -477,26 +525,33 @@ def test_a_frozen_model_has_the_same_head_gradients():
     model, images, _ = small()
     expected = dv.head_gradients(model, images)
     with torch.no_grad():
-        torch.testing.assert_close(dv.head_gradients(model.requires_grad_(False), images), expected)
+        torch.testing.assert_close(
+            dv.head_gradients(model.requires_grad_(False), images), expected
+        )
 
 
 def test_l_div_under_float16_autocast_is_the_float32_value():
     model, images, labels = small()
     model, images, recipe = model.float(), images.float(), dv.Recipe(lam=1.0)
-    model.classifier.weight.data *= 1e-5  # so that the gradients are as tiny as a trained model's
+    model.classifier.weight.data *= (
+        1e-5  # so that the gradients are as tiny as a trained model's
+    )
     expected, grads = (
         dv.objective(model, images, labels, recipe)[0],
         dv.head_gradients(model, images)[1],
     )
     with torch.autocast("cpu", torch.float16):
-        found, l_div = dv.objective(model, images, labels, recipe)[0], dv.diversity_loss(grads)
+        found, l_div = (
+            dv.objective(model, images, labels, recipe)[0],
+            dv.diversity_loss(grads),
+        )
         assert dv.diversity_loss(torch.zeros(1, 2, 3, 4).half()) == 0
     torch.testing.assert_close(found, expected, atol=0, rtol=1e-2)
     torch.testing.assert_close(l_div, dv.diversity_loss(grads), atol=0, rtol=1e-2)
     assert all(grad.isfinite().all() for grad in weight_gradients(model, found))
 
 
-# The data -----------------------------------------------------------------------------------------
+# The data -----------------------------------------------------------------------------
 
 
 def test_augmentation_shifts_over_black_and_mirrors_every_other_image():
@@ -504,8 +559,12 @@ def test_augmentation_shifts_over_black_and_mirrors_every_other_image():
     for seed in range(400):
         generator = torch.Generator().manual_seed(seed)
         mirrored, plain = data.augmented(image.expand(2, 1, 5, 7), generator)[:, 0]
-        down, right = (int(place) for place in (plain == 18).nonzero()[0] - torch.tensor([2, 3]))
-        assert torch.equal(plain, F.pad(image, (2,) * 4)[2 - down :, 2 - right :][:5, :7])
+        down, right = (
+            int(place) for place in (plain == 18).nonzero()[0] - torch.tensor([2, 3])
+        )
+        assert torch.equal(
+            plain, F.pad(image, (2,) * 4)[2 - down :, 2 - right :][:5, :7]
+        )
         assert torch.equal(mirrored, plain.flip(1))
         shifts.add((down, right))
     assert shifts == {(down, right) for down in range(-2, 3) for right in range(-2, 3)}
@@ -513,7 +572,10 @@ def test_augmentation_shifts_over_black_and_mirrors_every_other_image():
 
 def test_a_model_that_answers_one_class_shows_in_the_worst_group():
     groups = torch.arange(4).repeat_interleave(torch.tensor([4, 4, 1, 1]))
-    test, same = data.Split(groups, groups // 2, groups % 2), data.Split(groups, groups % 2)
+    test, same = (
+        data.Split(groups, groups // 2, groups % 2),
+        data.Split(groups, groups % 2),
+    )
     dataset = data.Dataset("", ["a", "b"], ["x", "y"], test, test, test, same)
     row = dataset.scores(lambda split: F.one_hot(0 * split.labels, 2))
     assert row == {"id": 50, "ood": 80, "worst_group": 0}
@@ -535,9 +597,13 @@ def source_arrays():
     rng, arrays = np.random.default_rng(0), {}
     for part, vehicles, digits in (("train", 80, 200), ("test", 100, 120)):
         arrays[f"{part}_digits"] = rng.integers(0, 256, (digits, 28, 28), np.uint8)
-        arrays[f"{part}_vehicles"] = rng.integers(0, 256, (vehicles, 32, 32, 3), np.uint8)
+        arrays[f"{part}_vehicles"] = rng.integers(
+            0, 256, (vehicles, 32, 32, 3), np.uint8
+        )
         arrays[f"{part}_digit_labels"] = np.repeat([0, 1], digits // 2).astype(np.uint8)
-        arrays[f"{part}_vehicle_labels"] = np.repeat([0, 1], vehicles // 2).astype(np.uint8)
+        arrays[f"{part}_vehicle_labels"] = np.repeat([0, 1], vehicles // 2).astype(
+            np.uint8
+        )
     return arrays
 
 
@@ -559,7 +625,10 @@ def test_groups_have_exact_sizes(source):
     assert (sizes(dataset.val), sizes(dataset.test)) == ([5] * 4, [20] * 4)
     assert sizes(data.mnist_cifar(1, 0, source).train) == [40, 40]
     shapes = data.shapes(0.9, 0)
-    assert (sizes(shapes.train), sizes(shapes.test)) == ([1800, 200, 200, 1800], [400] * 4)
+    assert (sizes(shapes.train), sizes(shapes.test)) == (
+        [1800, 200, 200, 1800],
+        [400] * 4,
+    )
     assert "synthetic" in shapes.source
 
 
@@ -579,4 +648,6 @@ def test_collages_show_their_labels_and_no_split_shares_an_image(source):
         used[name] = {*digits, *vehicles}
         assert len(used[name]) == 2 * len(split)
     tested = used["test"] | used["id_test"]
-    assert not (used["train"] & used["val"] or used["train"] & tested or used["val"] & tested)
+    assert not (
+        used["train"] & used["val"] or used["train"] & tested or used["val"] & tested
+    )

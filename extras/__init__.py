@@ -1,1 +1,1 @@
-"""What builds on diversevit.py and data.py: the tool, exercises, studies, the benchmark."""
+"""What builds on the two files: the tool, the lab, the studies and the benchmark."""

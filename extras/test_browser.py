@@ -16,6 +16,7 @@ from extras.experiment.methods import selection
 from extras.experiment.methods.judge import Judge
 from extras.experiment.methods.scores import Scores
 from extras.experiment.runs import models, store
+from extras.experiment.tests.helpers import flags
 from extras.experiment.tests.test_page import ours, toy
 from extras.experiment.views import advice, page, table
 
@@ -39,7 +40,9 @@ def browser(request):
         if request.param == "chromium":
             yield playwright.chromium.launch(executable_path=program, args=QUIET)
         else:
-            yield playwright.firefox.launch(executable_path=program, channel="moz-firefox")
+            yield playwright.firefox.launch(
+                executable_path=program, channel="moz-firefox"
+            )
 
 
 @pytest.fixture
@@ -88,8 +91,13 @@ def assert_shows(tab, scores, choice):
     """The two main figures as `--keep` gives them, and that of every group."""
     row = scores.row(choice)
     shares = scores.dataset.val.shares(selection.logits_of(scores.val, choice))
-    for name, value in (("#val", row["val"]), ("#worst", row.get("val_worst_group", min(shares)))):
-        assert float(tab.get_attribute(name, "data-value")) == pytest.approx(value, abs=1e-6)
+    for name, value in (
+        ("#val", row["val"]),
+        ("#worst", row.get("val_worst_group", min(shares))),
+    ):
+        assert float(tab.get_attribute(name, "data-value")) == pytest.approx(
+            value, abs=1e-6
+        )
         assert tab.inner_text(name) == f"{value:.1f}%"
     read = "cells => cells.map(cell => [Number(cell.dataset.group), cell.textContent])"
     cells = dict(tab.eval_on_selector_all(".now", read))
@@ -113,7 +121,9 @@ def fits(tab):
     return tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
-@pytest.mark.parametrize("heads, changes", [(4, {}), (9, {"residual": True}), (64, {"eps": 0.1})])
+@pytest.mark.parametrize(
+    "heads, changes", [(4, {}), (9, {"residual": True}), (64, {"eps": 0.1})]
+)
 def test_switches_give_the_figures_of_keep(visit, heads, changes):
     model, dataset = toy(heads, classes=3, **changes)
     tab, scores = visit(page.of_model(ours(model), dataset)), Scores(model, dataset)
@@ -138,15 +148,25 @@ def test_galleries_sort_the_images_by_what_changed(visit):
         for keep in (None, [0, 2])
     )
     answers = dv.predict(model, dataset.val, [0, 2]).argmax(dim=1).tolist()
-    kinds = {"Now right": ~before & now, "Now wrong": before & ~now, "Still wrong": ~before & ~now}
+    kinds = {
+        "Now right": ~before & now,
+        "Now wrong": before & ~now,
+        "Still wrong": ~before & ~now,
+    }
     galleries = tab.locator("#galleries section").all()
     for gallery, (title, members) in zip(galleries, kinds.items(), strict=True):
-        assert members.any() and gallery.inner_text().startswith(f"{title}: {members.sum()} image")
-        names = gallery.locator("img").evaluate_all("x => x.map(img => img.alt.split(':')[0])")
+        assert members.any() and gallery.inner_text().startswith(
+            f"{title}: {members.sum()} image"
+        )
+        names = gallery.locator("img").evaluate_all(
+            "x => x.map(img => img.alt.split(':')[0])"
+        )
         says = gallery.locator("figcaption b").all_inner_texts()
         numbers = [int(name.split()[1]) for name in names]
         assert says == [f"says class {answers[i]}" for i in numbers]
-        assert sorted(names) == sorted(f"image {i}" for i in members.nonzero()[:, 0].tolist())
+        assert sorted(names) == sorted(
+            f"image {i}" for i in members.nonzero()[:, 0].tolist()
+        )
 
 
 def test_cards_name_the_head_that_reads_the_shortcut(visit):
@@ -156,13 +176,18 @@ def test_cards_name_the_head_that_reads_the_shortcut(visit):
         cues = [x[:, 1:2, :4], x[:, 2:3, :4]]
         return cues, [torch.ones(len(x), 1, x.shape[1])] * 2
 
-    # By hand: the first two patches show the attribute and the class, and each head copies one.
+    # The first two patches show the attribute and the class. Each head copies one.
     for split in (dataset.val, dataset.test):
         split.inputs[:, :, :4, :4] = 255 * split.spurious.view(-1, 1, 1, 1)
         split.inputs[:, :, :4, 4:] = 255 * split.labels.view(-1, 1, 1, 1)
     model.last.attention = attention
     with torch.no_grad():
-        for layer in (model.trunk.embed[0], model.last.out, model.last.mlp[2], model.classifier):
+        for layer in (
+            model.trunk.embed[0],
+            model.last.out,
+            model.last.mlp[2],
+            model.classifier,
+        ):
             layer.weight.zero_(), layer.bias.zero_()
         for norm in (model.last.norm1, model.norm):
             norm.reset_parameters()
@@ -170,7 +195,10 @@ def test_cards_name_the_head_that_reads_the_shortcut(visit):
         model.trunk.embed[0].weight[0] = model.classifier.weight[1, 0] = 1
         model.last.out.weight[0, [0, 4]] = torch.tensor([2.0, 1.0])
     tab = visit(page.of_model(model, dataset))
-    assert tab.locator(".reads").all_inner_texts() == ["Reads the shortcut", "Reads the real cue"]
+    assert tab.locator(".reads").all_inner_texts() == [
+        "Reads the shortcut",
+        "Reads the real cue",
+    ]
     assert tab.inner_text("#verdict b") == "Head 0 reads mostly the shortcut. "
     assert tab.inner_text("#worst") == "0.0%"
     tab.get_by_role("switch", name="Head 0").click()
@@ -179,7 +207,9 @@ def test_cards_name_the_head_that_reads_the_shortcut(visit):
 
 def test_a_head_that_names_one_class_reads_nothing(visit):
     model, dataset = toy()
-    dataset.train.spurious = torch.arange(120) // 2 % 2  # so both values suggest class 0
+    dataset.train.spurious = (
+        torch.arange(120) // 2 % 2
+    )  # so both values suggest class 0
     model.classifier.bias.data[0] += 1000
     tab = visit(page.of_model(model, dataset))
     assert tab.locator(".reads").all_inner_texts() == ["Tells little by itself"] * 3
@@ -193,7 +223,11 @@ def test_each_method_and_seed_shows_its_own_model(visit, trained):
         tab.select_option("#seed", str(record["seed"]))
         tab.select_option("#method", record["method"])
         scores = scores_of(out, record["seed"], record["method"])
-        bars = [f"{x[cue]:.1f}%" for x in record["heads"] for cue in ("val_robust", "val_spurious")]
+        bars = [
+            f"{x[cue]:.1f}%"
+            for x in record["heads"]
+            for cue in ("val_robust", "val_spurious")
+        ]
         assert tab.locator(".card .meter > :last-child").all_inner_texts() == bars
         for way in ("all", "head", "subset", "factors"):
             tab.click(f"[data-rule={way}]")
@@ -216,7 +250,9 @@ def test_the_headline_is_a_row_of_the_table_and_the_switches_open_on_it(visit, t
     shown = [line.locator("th, td").all_inner_texts() for line in lines]
     assert all(row in [x[:1] + x[2:5] for x in printed] for row in shown)
     names = [name for name, *_ in shown]
-    assert names[len(names) // 2 :] == [x.replace("ERM", "Div") for x in names[: len(names) // 2]]
+    assert names[len(names) // 2 :] == [
+        x.replace("ERM", "Div") for x in names[: len(names) // 2]
+    ]
     assert tab.input_value("#method") == method
     assert_shows(tab, scores_of(out, 0, method), rows[0])
     before = tab.inner_text("#summary")
@@ -242,7 +278,7 @@ def test_each_command_exports_the_model_on_show(visit, trained, tmp_path, monkey
 def test_a_scored_model_has_a_page_and_a_command(visit, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(store.model_file(trained[0], 1, "div"), "given.pt")
-    dv.main("--model given.pt --dataset shapes --seed 1 --correlation 0.8".split())
+    dv.main(flags(model="given.pt", dataset="shapes", seed=1, correlation=0.8))
     out = tmp_path / "runs/shapes-given"
     tab = visit(out / "report.html")
     assert tab.is_hidden("#comparison")
@@ -325,7 +361,9 @@ def test_no_head_and_a_set_that_it_cannot_know_give_no_figures(visit):
     assert "at least one" in tab.inner_text("#unknown") and tab.is_hidden("#command")
 
 
-@pytest.mark.parametrize("heads, classes, attributes", [(1, 2, 0), (3, 200, 0), (3, 200, 2)])
+@pytest.mark.parametrize(
+    "heads, classes, attributes", [(1, 2, 0), (3, 200, 0), (3, 200, 2)]
+)
 def test_no_attribute_and_200_classes(visit, heads, classes, attributes):
     model, dataset = toy(heads, classes, attributes, n=600)
     tab = visit(page.of_model(model, dataset))
@@ -335,14 +373,19 @@ def test_no_attribute_and_200_classes(visit, heads, classes, attributes):
     assert ("shortcut" in tab.inner_text("#cards")) == bool(attributes)
     assert tab.locator(".now:visible").count() == min(classes, 8)
     assert "pictures of only 200" in tab.inner_text("#gallery-note")
-    assert not {"NaN", "NaN%", "undefined", "false"} & set(tab.inner_text("main").split())
+    assert not {"NaN", "NaN%", "undefined", "false"} & set(
+        tab.inner_text("main").split()
+    )
     assert fits(tab)
 
 
 def test_names_stay_text_in_a_notebooks_frame(visit):
     model, dataset = toy()
     dataset.classes = ["</script><b id=bold>", "<!--<script>{js} &amp; \" ' é"]
-    dataset.attributes, dataset.source = ["<img src=x>", "long" * 40], "</title></iframe><i id=it>"
+    dataset.attributes, dataset.source = (
+        ["<img src=x>", "long" * 40],
+        "</title></iframe><i id=it>",
+    )
     tab = visit(dv.explore(model, dataset)._repr_html_(), wait=False)
     tab.set_viewport_size(PHONE)
     frame = tab.wait_for_selector("iframe").content_frame()

@@ -39,11 +39,17 @@ def edited(folder, *edits):
     """`diversevit`, imported from an edited copy of the project in `folder`."""
 
     def forget():
-        ours = [x for x in sys.modules if x.split(".")[0] in ("diversevit", "data", "extras")]
+        ours = [
+            x
+            for x in sys.modules
+            if x.split(".")[0] in ("diversevit", "data", "extras")
+        ]
         return {name: sys.modules.pop(name) for name in ours}
 
     ignored = shutil.ignore_patterns("tests", "exercises", "studies", "__pycache__")
-    shutil.copytree(ROOT / "extras", folder / "extras", ignore=ignored, dirs_exist_ok=True)
+    shutil.copytree(
+        ROOT / "extras", folder / "extras", ignore=ignored, dirs_exist_ok=True
+    )
     write(folder, *edits)
     originals = forget()
     try:
@@ -88,7 +94,9 @@ def called_by_table_1(cache):
                 yield file, node
 
 
-def test_breaking_what_table_1_calls_to_train_or_score_breaks_the_command(source, tmp_path):  # noqa: F811
+def test_breaking_what_table_1_calls_to_train_or_score_breaks_the_command(
+    source, tmp_path
+):
     # These read table_1's arguments, or print its lines.
     others = {"table_1", "settings_for", "table", "__str__", "check_version"}
     broken = []
@@ -101,9 +109,10 @@ def test_breaking_what_table_1_calls_to_train_or_score_breaks_the_command(source
         lines.insert(first.lineno - 1, " " * first.col_offset + "1 / 0\n")
         bomb = "".join(lines[node.lineno - 1 : first.lineno + 3])
         where = flags(dataset="mnist-cifar", data=source, out=len(broken), **SMALL)
-        with pytest.raises(BaseException, match="division by zero"), edited(
-            tmp_path, (before, bomb)
-        ) as dv:
+        with (
+            pytest.raises(BaseException, match="division by zero"),
+            edited(tmp_path, (before, bomb)) as dv,
+        ):
             without_reports(dv)
             dv.main(where)
         broken.append(node.name)
@@ -136,7 +145,9 @@ def losses_after(folder, *edits, pictures=False):
         if pictures:
             dv.data.draw_runs(runs).savefig("figure-2.png")
             dv.main(flags(out="fast", export="pruned.pt"))
-        return {x["method"]: [e["l_erm"] for e in x["history"]] for x in fast["runs"]}, fast
+        return {
+            x["method"]: [e["l_erm"] for e in x["history"]] for x in fast["runs"]
+        }, fast
 
 
 @pytest.fixture(scope="module")
@@ -146,20 +157,34 @@ def unedited(tmp_path_factory):
 
 def moved(losses, unedited):
     """The methods that are further apart than rounding could take them."""
-    return {x for x in losses if losses[x] != pytest.approx(unedited.get(x, []), rel=1e-4)}
+    return {
+        x for x in losses if losses[x] != pytest.approx(unedited.get(x, []), rel=1e-4)
+    }
 
 
 EVERY = {"erm", "div", "erm-tuned", "on-data", "place"}
 EDITS = {
     "ViT.forward": ("self.trunk(images)", "self.trunk(images.flip(2))", EVERY),
     "attention": ("weights[i] @ V)", "weights[i][..., :8] @ V[:, :8])", EVERY),
-    "dropout": ("self.mlp(self.norm2(y))", "F.dropout(self.mlp(self.norm2(y)), 0.5, self.training)", EVERY),
+    "dropout": (
+        "self.mlp(self.norm2(y))",
+        "F.dropout(self.mlp(self.norm2(y)), 0.5, self.training)",
+        EVERY,
+    ),
     "L_ERM": ("(logits, labels)", "(logits, labels, label_smoothing=0.5) + 1", EVERY),
     "L_Div": ("cosines(grads).square()", "cosines(grads).abs()", {"div", "on-data"}),
     "prune": ("if i in kept else 0 ", "if i in kept else -3 ", {"place"}),
     "the loop": ("optimizer.step()", "optimizer.step() if step % 2 else None", EVERY),
-    "a collage": ("collage(draw_bars(cues, rng),", "collage(~draw_bars(cues, rng),", EVERY),
-    "MINI_MODEL": ("MINI_MODEL = ViTConfig(", "MINI_MODEL = ViTConfig(mlp_dim=9, ", EVERY),
+    "a collage": (
+        "collage(draw_bars(cues, rng),",
+        "collage(~draw_bars(cues, rng),",
+        EVERY,
+    ),
+    "MINI_MODEL": (
+        "MINI_MODEL = ViTConfig(",
+        "MINI_MODEL = ViTConfig(mlp_dim=9, ",
+        EVERY,
+    ),
 }
 
 
@@ -170,7 +195,10 @@ def test_an_edit_reaches_every_method_and_row(name, unedited, tmp_path):
 
 
 IN_FIT = "keep = select_heads(alone, val)", "keep = [0, 2]"
-KEPT = "        return heads, weights", "        self.kept = weights\n        return heads, weights"
+KEPT = (
+    "        return heads, weights",
+    "        self.kept = weights\n        return heads, weights",
+)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +225,10 @@ def test_these_edits_work_to_the_pictures_and_the_export(
 def test_the_manual_adds_a_setting(tmp_path):
     with edited(tmp_path, *manual("Add a setting")) as dv:
         dv.main(["--sweep", "smoothing=0,0.9", *flags(out="out", seeds=1, **SMALL)])
-        cells = [dv.data.tool().store.read_results(x) for x in sorted(Path("out").glob("smo*"))]
+        cells = [
+            dv.data.tool().store.read_results(x)
+            for x in sorted(Path("out").glob("smo*"))
+        ]
         assert dv.table_1(smoothing=0.5, **SMALL)
     assert [cell["config"]["smoothing"] for cell in cells] == [0, 0.9]
     plain, smooth = [cell["runs"][0]["history"][-1]["l_erm"] for cell in cells]
@@ -236,6 +267,10 @@ def test_the_manual_adds_a_collage(tmp_path, capsys):
     with edited(tmp_path, *manual("Add a collage")) as dv:
         dv.main(flags(dataset="swapped", **SMALL))
         dv.table_1("swapped", **SMALL)
-        plain, swapped = [dv.data.make(x, 0.9, 0, "").val.inputs for x in ("shapes", "swapped")]
+        plain, swapped = [
+            dv.data.make(x, 0.9, 0, "").val.inputs for x in ("shapes", "swapped")
+        ]
     assert capsys.readouterr().out.count("shapes, with its halves swapped") == 2
-    assert plain[::2, :, :24].equal(swapped[::2, :, 24:]) and plain[1::2].equal(swapped[1::2])
+    assert plain[::2, :, :24].equal(swapped[::2, :, 24:]) and plain[1::2].equal(
+        swapped[1::2]
+    )

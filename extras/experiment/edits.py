@@ -137,7 +137,12 @@ def texts() -> list[str]:
 
 
 TOOL_AS_IMPORTED = texts()[2:]
-CLASSES: list[tuple[ModuleType, type]] = [(dv, dv.Block), (dv, dv.Trunk), (dv, dv.ViT), (dv, dv.Recipe)]
+CLASSES: list[tuple[ModuleType, type]] = [
+    (dv, dv.Block),
+    (dv, dv.Trunk),
+    (dv, dv.ViT),
+    (dv, dv.Recipe),
+]
 CLASSES += [(dv, dv.ViTConfig), (data, data.Split), (data, data.Dataset)]
 
 

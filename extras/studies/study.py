@@ -27,17 +27,19 @@ class Part(NamedTuple):
     grid: dict[str, list[Any]] | None = None
 
 
+def recipe(settings: Settings) -> Settings:
+    """Which other losses were trained beside a model makes no difference to it."""
+    return {name: value for name, value in settings.items() if name != "loss"}
+
+
 class Cell(NamedTuple):
     settings: Settings
     method: str
     way: str = "all"  # to choose heads
 
     def among(self, records: list[Record]) -> list[Record]:
-        """Which other losses were trained beside it makes no difference."""
-        wanted = self.settings | {"loss": ""}, self.method
-        return [
-            x for x in records if (x["settings"] | {"loss": ""}, x["method"]) == wanted
-        ]
+        wanted = recipe(self.settings), self.method
+        return [x for x in records if (recipe(x["settings"]), x["method"]) == wanted]
 
     def values(self, records: list[Record], figure: str = "ood") -> dict[int, float]:
         return sweeps.values(self.among(records), f"{self.way}.{figure}")

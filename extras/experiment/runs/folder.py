@@ -145,7 +145,7 @@ class Folder:
         return devices.pick(self.config.device)
 
     def jobs(self) -> list[Method]:
-        """Every method, for every seed. They choose heads as the folder's others did."""
+        """Every method, for every seed. They choose heads as the folder did."""
         stored = self.results.get("config", {})
         choice = {x: stored[x] for x in ("select_by", "labels") if x in stored}
         classes = len(self.images.first.classes)

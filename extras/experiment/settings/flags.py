@@ -124,17 +124,16 @@ def swept(text: str) -> tuple[str, list[Any]]:
 
 
 def defaults(name: str) -> str:
-    """A setting's default on `shapes`, and on each data set that has another."""
-    if name == "out":
-        return "runs/DATASET-PRESET-FLAGS"
-    datasets: dict[str, str] = {}  # for each value, the first that has it
-    for dataset in (*data.COLLAGES, "waterbirds"):
-        value = getattr(configure(dataset=dataset), name)
-        datasets.setdefault(str(value) or "none", dataset)
-    first, *others = datasets
-    if name == "dataset":
-        return first
-    return ", ".join([first, *(f"{value} for {datasets[value]}" for value in others)])
+    """A setting's usual default, and that of each data set that has another."""
+    if name in ("dataset", "out"):
+        return {"dataset": "shapes", "out": "runs/DATASET-PRESET-FLAGS"}[name]
+
+    def on(dataset: str) -> str:
+        return str(getattr(configure(dataset=dataset), name)) or "none"
+
+    usual = on("a folder")
+    others = [x for x in (*data.COLLAGES, "waterbirds") if on(x) != usual]
+    return "; ".join([usual, *(f"{on(dataset)} for {dataset}" for dataset in others)])
 
 
 def add_flag(group: argparse._ActionsContainer, name: str) -> None:

@@ -4,8 +4,8 @@ import pytest
 from PIL import Image
 
 import diversevit as dv
-from extras.experiment.views import reports
 from extras.experiment.tests.helpers import CLASSES, TINY, flags
+from extras.experiment.views import reports
 from test_diversevit import source  # noqa: F401
 
 
@@ -33,13 +33,17 @@ def command(tiny, tmp_path):
 
 @pytest.fixture
 def folder(tmp_path):
-    """Three classes of plain colour in class folders, and a metadata.csv that adds an attribute."""
+    """Three classes of plain colour in folders. A metadata.csv adds an attribute."""
     root, lines = tmp_path / "pets", ["file,label,split,attribute"]
     for split in ("train", "val", "test"):
         for label, colour in CLASSES.items():
             (root / split / label).mkdir(parents=True)
             for i, name in enumerate(["a b.JPG", "é.jpeg", "c.webp", "d.png"]):
-                Image.new("RGB", (10 + 7 * i, 30 - i), colour).save(root / split / label / name)
-                lines.append(f"{split}/{label}/{name},{label},{split},{['in', 'out'][i % 2]}")
+                Image.new("RGB", (10 + 7 * i, 30 - i), colour).save(
+                    root / split / label / name
+                )
+                lines.append(
+                    f"{split}/{label}/{name},{label},{split},{['in', 'out'][i % 2]}"
+                )
     (root / "metadata.csv").write_text("\n".join(lines) + "\n", encoding="utf-8")
     return root

@@ -11,27 +11,40 @@ from extras.experiment.runs import store
 from extras.experiment.settings.config import flag
 
 ROOT = Path(__file__).parents[3]
-TINY = dict(dim=8, head_dim=4, depth=1, epochs=2, batch_size=20, div_batch=5, device="cpu")
+TINY = dict(
+    dim=8, head_dim=4, depth=1, epochs=2, batch_size=20, div_batch=5, device="cpu"
+)
 CLASSES = {"$5_off$^": "red", "café": "green", "dog": "blue"}
 
 
 def flags(**settings):
-    return [word for name, value in settings.items() for word in (flag(name), str(value))]
+    return [
+        word for name, value in settings.items() for word in (flag(name), str(value))
+    ]
 
 
 def numbers(results):
     return [
-        (run["seed"], run["rows"], run["heads"], [epoch["l_erm"] for epoch in run["history"]])
+        (
+            run["seed"],
+            run["rows"],
+            run["heads"],
+            [epoch["l_erm"] for epoch in run["history"]],
+        )
         for run in results["runs"]
     ]
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.glob("[!.]*") if file.is_file()}
+    return {
+        file.name: file.read_bytes() for file in folder.glob("[!.]*") if file.is_file()
+    }
 
 
 def read(folder, **settings):
-    return data.load(str(folder), folder.parent / "cache", **{"image_size": 8} | settings)
+    return data.load(
+        str(folder), folder.parent / "cache", **{"image_size": 8} | settings
+    )
 
 
 def edit(folder, change):
@@ -41,13 +54,17 @@ def edit(folder, change):
 
 
 def without(pattern):
-    return lambda text: "\n".join(x for x in text.split("\n") if not re.search(pattern, x))
+    return lambda text: "\n".join(
+        x for x in text.split("\n") if not re.search(pattern, x)
+    )
 
 
 def example(page, containing):
     """The one block of Python in a page of the docs that has these words."""
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    (block,) = [x for x in re.findall(r"```python\n(.*?)```", text, re.S) if containing in x]
+    (block,) = [
+        x for x in re.findall(r"```python\n(.*?)```", text, re.S) if containing in x
+    ]
     return block
 
 

@@ -22,7 +22,9 @@ def test_a_backbone_without_the_extra_says_what_to_install(monkeypatch):
 
 def saved(folder, family="ViT", kind="Model", **fields):
     transformers = pytest.importorskip("transformers")
-    shape = dict(hidden_size=8, num_hidden_layers=2, num_attention_heads=2, image_size=8)
+    shape = dict(
+        hidden_size=8, num_hidden_layers=2, num_attention_heads=2, image_size=8
+    )
     shape |= {"patch_size": 4} | ({"intermediate_size": 12} if family == "ViT" else {})
     torch.manual_seed(0)
     config = getattr(transformers, f"{family}Config")(**shape | fields)
@@ -50,16 +52,30 @@ def change(file, **fields):
             {"do_rescale": False, "image_mean": 99, "image_std": 50},
             lambda x: 5.1 * x - 1.98,
         ),
-        ("ViT", {}, {"rescale_factor": 2 / 255, "do_normalize": False}, lambda x: 2 * x),
-        ("ViT", {"num_channels": 1}, {"image_mean": [0.2], "image_std": [1]}, lambda x: x - 0.2),
+        (
+            "ViT",
+            {},
+            {"rescale_factor": 2 / 255, "do_normalize": False},
+            lambda x: 2 * x,
+        ),
+        (
+            "ViT",
+            {"num_channels": 1},
+            {"image_mean": [0.2], "image_std": [1]},
+            lambda x: x - 0.2,
+        ),
         ("ViT", {"image_size": [4, 16], "patch_size": [4, 4]}, {}, lambda x: 2 * x - 1),
         ("Dinov2", {"mlp_ratio": 3}, {"do_normalize": False}, lambda x: x),
     ],
 )
 @pytest.mark.parametrize("as_in_memory", [False, True])
-def test_each_field_is_followed(tmp_path, family, fields, preprocessor, pixels, as_in_memory):
+def test_each_field_is_followed(
+    tmp_path, family, fields, preprocessor, pixels, as_in_memory
+):
     theirs = saved(tmp_path, family, **fields)
-    if as_in_memory:  # from version 5 on, its own names for the weights are not its files'
+    if (
+        as_in_memory
+    ):  # from version 5 on, its own names for the weights are not its files'
         from safetensors.torch import save_file
 
         save_file(theirs.state_dict(), tmp_path / "model.safetensors")
@@ -69,7 +85,9 @@ def test_each_field_is_followed(tmp_path, family, fields, preprocessor, pixels, 
     expected = theirs(pixels(images)).last_hidden_state[:, 0]
     ours = dv.ViT.from_pretrained(tmp_path, image_size=size)
     torch.testing.assert_close(ours.features(images), expected, atol=1e-4, rtol=0)
-    ours = dv.ViT.from_pretrained(tmp_path, image_size=size, channels=3)  # as for a folder
+    ours = dv.ViT.from_pretrained(
+        tmp_path, image_size=size, channels=3
+    )  # as for a folder
     torch.testing.assert_close(
         ours.features(images.expand(2, 3, *size)), expected, atol=1e-4, rtol=0
     )
@@ -84,7 +102,10 @@ def test_each_field_is_followed(tmp_path, family, fields, preprocessor, pixels, 
         ({"num_channels": 4}, "num_channels = 4 is not supported"),
         ({"num_hidden_layers": 1}, "num_hidden_layers is 1, and there are 2"),
         ({"qkv_bias": False}, "qkv_bias is false, and there are such biases"),
-        ({"intermediate_size": 1}, r"mlp.0.weight should be \(1, 8\), and is \(12, 8\)"),
+        (
+            {"intermediate_size": 1},
+            r"mlp.0.weight should be \(1, 8\), and is \(12, 8\)",
+        ),
         ({"image_size": 16}, "does not fit the 4 positions"),
     ],
 )
@@ -97,7 +118,9 @@ def test_a_field_that_cannot_be_followed_is_refused_by_name(tmp_path, fields, me
 
 def test_sound_files_of_other_kinds_are_named_for_what_they_are(tmp_path):
     def refused(message):
-        with pytest.raises(data.InputError, match=f"{message}.*Supported are") as caught:
+        with pytest.raises(
+            data.InputError, match=f"{message}.*Supported are"
+        ) as caught:
             dv.ViT.from_pretrained(tmp_path, image_size=(8, 8))
         assert "damaged" not in str(caught.value)
 
@@ -117,13 +140,22 @@ def test_other_weights_are_noticed_and_predictions_are_the_tables(
     monkeypatch.chdir(tmp_path)
     model = saved(tmp_path / "weights")
     words = flags(
-        dataset=folder, data="cache", out="out", backbone="weights", image_size=8, epochs=2
+        dataset=folder,
+        data="cache",
+        out="out",
+        backbone="weights",
+        image_size=8,
+        epochs=2,
     )
     dv.main([*words, *flags(export="p.pt", method="erm", rule="sel")])
     dv.main(flags(model="p.pt", predict=folder / "test"))
-    rows = list(csv.reader(Path("predictions.csv").read_text("utf-8-sig").splitlines()[1:]))
+    rows = list(
+        csv.reader(Path("predictions.csv").read_text("utf-8-sig").splitlines()[1:])
+    )
     right = sum(file.split("/")[0] == label for file, label, _ in rows)
-    assert 100 * right / 12 == store.read_results("out")["runs"][0]["rows"]["head"]["ood"]
+    assert (
+        100 * right / 12 == store.read_results("out")["runs"][0]["rows"]["head"]["ood"]
+    )
     model.layernorm.bias += 1
     model.save_pretrained(tmp_path / "weights")
     dv.main(words)

@@ -24,12 +24,22 @@ from extras.experiment.runs import devices, plan, store, threads
 from extras.experiment.settings.config import Config, flag
 from extras.experiment.settings.flags import FLAGS, MEANINGS
 from extras.experiment.settings.presets import enough_steps
+from extras.experiment.tests.helpers import (
+    ROOT,
+    TINY,
+    contents,
+    edit,
+    flags,
+    numbers,
+    read,
+)
 from extras.experiment.views import plots
-from extras.experiment.tests.helpers import ROOT, TINY, contents, edit, flags, numbers, read
 
 
 def test_the_command_prints_the_table_and_writes_its_files(source, tmp_path):
-    words = flags(dataset="mnist-cifar", data=source, out="out", **TINY | {"device": "auto"})
+    words = flags(
+        dataset="mnist-cifar", data=source, out="out", **TINY | {"device": "auto"}
+    )
     done = subprocess.run(
         [sys.executable, ROOT / "diversevit.py", *words],
         cwd=tmp_path,
@@ -37,8 +47,15 @@ def test_the_command_prints_the_table_and_writes_its_files(source, tmp_path):
         check=True,
     )
     names = [line.split("  ")[0] for line in done.stdout.decode().splitlines()[4:9]]
-    assert names == ["ERM", "ERM + Sel", "Div", "Div + Sel", ""] and b"subset" not in done.stdout
-    for said in (b"One seed decides nothing", b"Trained on ", b"--out out --export pruned.pt"):
+    assert (
+        names == ["ERM", "ERM + Sel", "Div", "Div + Sel", ""]
+        and b"subset" not in done.stdout
+    )
+    for said in (
+        b"One seed decides nothing",
+        b"Trained on ",
+        b"--out out --export pruned.pt",
+    ):
         assert said in done.stdout
     assert Image.open(tmp_path / "out/report.png").width == 1100
     assert {"report.html", "results.csv"} <= set(contents(tmp_path / "out"))
@@ -46,11 +63,24 @@ def test_the_command_prints_the_table_and_writes_its_files(source, tmp_path):
     assert results["version"] == 3 and results["config"]["epochs"] == 2
     for run, method in zip(results["runs"], ("erm", "div"), strict=True):
         assert (run["seed"], run["method"]) == (0, method) and run["seconds"] > 0
-        assert [head.keys() >= {"robust", "spurious"} for head in run["heads"]] == [True] * 4
-        assert list(run["rows"]) == ["all", "head", "subset", "factors", "few", "blind", "band"]
+        assert [head.keys() >= {"robust", "spurious"} for head in run["heads"]] == [
+            True
+        ] * 4
+        assert list(run["rows"]) == [
+            "all",
+            "head",
+            "subset",
+            "factors",
+            "few",
+            "blind",
+            "band",
+        ]
         assert run["rows"]["head"].keys() >= {"id", "ood", "worst_group", "keep"}
         saved = torch.load(tmp_path / f"out/seed0-{method}.pt", weights_only=True)
-        assert saved["version"] == 1 and saved["config"]["lam"] == (method == "div") * Config.lam
+        assert (
+            saved["version"] == 1
+            and saved["config"]["lam"] == (method == "div") * Config.lam
+        )
 
 
 def test_a_seed_fixes_the_numbers_and_moves_data_and_weights(command, source):
@@ -73,7 +103,9 @@ def test_erm_and_div_differ_in_lambda_alone(command):
 def test_several_seeds_give_the_spread_and_the_ceiling(command, capsys):
     first = command()
     results = command("--ceiling", seeds=2)
-    assert results["runs"][:2] == first["runs"]  # even their seconds: they were not trained again
+    assert (
+        results["runs"][:2] == first["runs"]
+    )  # even their seconds: they were not trained again
     ood = [run["rows"]["all"]["ood"] for run in results["runs"]]
     printed = capsys.readouterr().out
     assert data.spread(ood[::2]) in printed
@@ -84,7 +116,9 @@ def test_several_seeds_give_the_spread_and_the_ceiling(command, capsys):
 
 def test_the_paper_preset_builds_the_papers_model():
     config = dv.configure(dataset="mnist-cifar", preset="paper")
-    paper = dv.ViTConfig((64, 32), 4, dim=64, depth=6, heads=4, head_dim=64, mlp_dim=128, classes=2)
+    paper = dv.ViTConfig(
+        (64, 32), 4, dim=64, depth=6, heads=4, head_dim=64, mlp_dim=128, classes=2
+    )
     assert config.shape().filled_in() == paper.filled_in()
     assert (config.schedule, config.best_epoch) == ("steps", True)
 
@@ -92,7 +126,10 @@ def test_the_paper_preset_builds_the_papers_model():
 def test_erm_lr_changes_erm_alone_and_the_table_says_so(command, capsys):
     slow, fast = command(out="a", lr=1e-4), command(out="b", lr=1e-2)
     assert "another rate" not in capsys.readouterr().out
-    assert numbers(command(lr=1e-2, erm_lr=1e-4)) == [numbers(slow)[0], numbers(fast)[1]]
+    assert numbers(command(lr=1e-2, erm_lr=1e-4)) == [
+        numbers(slow)[0],
+        numbers(fast)[1],
+    ]
     printed = capsys.readouterr().out
     assert re.search(r"ERM +0.0001 .*Div +0.01 .*ERM had another rate", printed, re.S)
 
@@ -108,8 +145,10 @@ def test_help_gives_each_option_its_meaning_and_default(capsys):
         dv.main(["--help"])
     text = "".join(capsys.readouterr().out.split())
     for name in FLAGS:
-        assert flag(name) in text and "".join(f"{MEANINGS[name]}(default:".split()) in text
-    assert "(default:5,16formnist-cifar,3forwaterbirds)" in text
+        assert (
+            flag(name) in text and "".join(f"{MEANINGS[name]}(default:".split()) in text
+        )
+    assert "(default:16;5forshapes;3forwaterbirds)" in text
     assert text.index("--export") < text.index("--rules") < text.index("--head-dim")
 
 
@@ -172,15 +211,24 @@ def test_a_setting_of_another_type_is_named(settings):
 
 
 def test_numpys_numbers_are_plain_numbers(tiny):
-    dv.run(dv.configure(**tiny | {"lam": np.float32(0.5), "seed": np.int64(1), "dim": np.int32(8)}))
+    dv.run(
+        dv.configure(
+            **tiny | {"lam": np.float32(0.5), "seed": np.int64(1), "dim": np.int32(8)}
+        )
+    )
     assert dv.load_model(tiny["out"] / "seed1-div.pt").config.dim == 8
     assert (
-        dv.configure(lam=3).out == dv.configure(lam=np.float64(3)).out == "runs/shapes-mini-lam3.0"
+        dv.configure(lam=3).out
+        == dv.configure(lam=np.float64(3)).out
+        == "runs/shapes-mini-lam3.0"
     )
 
 
 def test_a_name_outside_the_consoles_encoding_is_escaped(folder, tmp_path, monkeypatch):
-    edit(folder, lambda text: text.replace(",dog,", ",kočka,").replace(",val,in", ",val,out"))
+    edit(
+        folder,
+        lambda text: text.replace(",dog,", ",kočka,").replace(",val,in", ",val,out"),
+    )
     stream = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
     monkeypatch.setattr(sys, "stdout", stream)
     cli.samples(flags(dataset=folder, data=tmp_path, out=tmp_path))
@@ -212,15 +260,23 @@ def test_workers_run_side_by_side_and_a_failure_stops_them_all():
 
 @pytest.mark.skipif(os.name == "nt", reason="needs SIGINT")
 def test_ctrl_c_ends_every_worker(source, tmp_path):
-    words = flags(dataset="mnist-cifar", data=source, out=tmp_path, **TINY | {"epochs": 50_000})
-    start = "import signal, diversevit as d; signal.signal(2, signal.default_int_handler); d.main()"
+    words = flags(
+        dataset="mnist-cifar", data=source, out=tmp_path, **TINY | {"epochs": 50_000}
+    )
+    start = "import signal; signal.signal(2, signal.default_int_handler)"
+    start += "; import diversevit; diversevit.main()"
     with subprocess.Popen(
-        [sys.executable, "-c", start, *words, "--jobs", "2"], cwd=ROOT, stderr=subprocess.PIPE
+        [sys.executable, "-c", start, *words, "--jobs", "2"],
+        cwd=ROOT,
+        stderr=subprocess.PIPE,
     ) as running:
         while len(list(tmp_path.glob("*.partial.pt"))) < 2 and running.poll() is None:
             time.sleep(0.1)
         running.send_signal(signal.SIGINT)
-        assert b"Stopped." in running.communicate(timeout=120)[1] and running.returncode == 130
+        assert (
+            b"Stopped." in running.communicate(timeout=120)[1]
+            and running.returncode == 130
+        )
 
 
 @pytest.fixture
@@ -247,14 +303,18 @@ def test_on_shapes_the_command_and_python_run_mini_with_its_control(
     printed = capsys.readouterr()
     assert "Div + subset" in printed.out and "training 0" in printed.err
     assert dv.configure(lr=0.02, **TINY).out == out.as_posix()
-    assert [dv.configure(dataset=x).preset for x in ("pets", "mnist-cifar")] == ["quick"] * 2
+    assert [dv.configure(dataset=x).preset for x in ("pets", "mnist-cifar")] == [
+        "quick"
+    ] * 2
 
 
 def test_with_no_flag_table_1_runs_and_the_tool_keeps_those_very_runs(
     small_shapes, monkeypatch, capsys
 ):
     fitted, fit = [], dv.fit
-    monkeypatch.setattr(dv, "fit", lambda *x, **y: fitted.append(fit(*x, **y)) or fitted[-1])
+    monkeypatch.setattr(
+        dv, "fit", lambda *x, **y: fitted.append(fit(*x, **y)) or fitted[-1]
+    )
     dv.main([])
     printed, out = capsys.readouterr().out, Path("runs/first-run")
     assert printed.index("Seed 0, ERM: ") < printed.index("worst group")
@@ -302,23 +362,39 @@ def test_the_defaults_give_a_few_hundred_steps(n, asked, expected):
     assert (config.batch_size, config.epochs) == expected
 
 
-def test_the_table_says_when_nothing_was_fitted_and_when_val_is_small(folder, command, capsys):
+def test_the_table_says_when_nothing_was_fitted_and_when_val_is_small(
+    folder, command, capsys
+):
     command(dataset=folder, data=folder.parent, image_size=8, lr=0)
     printed = capsys.readouterr().out
-    assert "NOT FITTED: ERM gets only" in printed and "choose heads from: on 12 images" in printed
+    assert (
+        "NOT FITTED: ERM gets only" in printed
+        and "choose heads from: on 12 images" in printed
+    )
     assert "The same image is in two splits" in printed
-    command(dataset=folder, data=folder.parent, image_size=8, lr=0.01, epochs=40, out="longer")
+    command(
+        dataset=folder,
+        data=folder.parent,
+        image_size=8,
+        lr=0.01,
+        epochs=40,
+        out="longer",
+    )
     assert "NOT FITTED" not in capsys.readouterr().out
 
 
 def test_a_class_name_is_drawn_as_text(folder, tmp_path):
     figure = data.draw_groups(read(folder))
-    plots.write(tmp_path / "groups.png", figure)  # as a formula, the name would not parse
+    plots.write(
+        tmp_path / "groups.png", figure
+    )  # as a formula, the name would not parse
     assert figure.axes[0].texts[0].get_text().startswith("$5_off$^, in")
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell")
-def test_the_printed_command_exports_this_very_run(command, tmp_path, monkeypatch, capsys):
+def test_the_printed_command_exports_this_very_run(
+    command, tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "pruned.pt").write_text("another run's")
     command(out="it's $HOME; here")

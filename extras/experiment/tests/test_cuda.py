@@ -51,7 +51,9 @@ def test_graphs_side_by_side_train_as_single_steps_do(command, monkeypatch, sett
 
 
 @pytest.mark.parametrize("dropout", [False, True])
-def test_a_stopped_run_goes_on_to_the_same_numbers(command, monkeypatch, capsys, dropout):
+def test_a_stopped_run_goes_on_to_the_same_numbers(
+    command, monkeypatch, capsys, dropout
+):
     if dropout:
         plain = dv.Block.forward
 

@@ -67,7 +67,9 @@ def test_the_loss_is_read_once_an_epoch(monkeypatch):
 def test_for_mps_no_batch_norm_meets_a_channels_last_tensor(monkeypatch):
     model, images, _ = small(stem=True)
     images, seen = images.contiguous(memory_format=torch.channels_last), []
-    model.trunk.embed[1].register_forward_hook(lambda _, x, y: seen.append(x[0].is_contiguous()))
+    model.trunk.embed[1].register_forward_hook(
+        lambda _, x, y: seen.append(x[0].is_contiguous())
+    )
     before = model(images)
     monkeypatch.setattr(devices, "pick", torch.device)
     monkeypatch.setattr(model, "to", lambda _: model)
@@ -80,7 +82,9 @@ def test_tf32_is_off_on_cuda_even_if_the_user_set_the_newer_flag(monkeypatch, re
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     monkeypatch.setattr(devices, "pick", torch.device)
     for where, value in ((matmul, "tf32"), (cudnn.conv, "tf32"), (cudnn.rnn, "ieee")):
-        request.addfinalizer(partial(setattr, where, "fp32_precision", where.fp32_precision))
+        request.addfinalizer(
+            partial(setattr, where, "fp32_precision", where.fp32_precision)
+        )
         where.fp32_precision = value  # after these, reading allow_tf32 raises
 
     def switches():

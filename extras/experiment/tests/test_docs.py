@@ -44,7 +44,11 @@ def test_an_idea_gets_its_sweep(capsys):
 def test_batch_has_the_fields_that_the_manual_lists():
     text = (ROOT / "docs/own-ideas.md").read_text("utf-8")
     table = text.split("| `batch.` | is |")[1].split("\n\n")[0]
-    names = [x for row in table.splitlines()[2:] for x in re.findall(r"`(\w+)", row.split("|")[1])]
+    names = [
+        x
+        for row in table.splitlines()[2:]
+        for x in re.findall(r"`(\w+)", row.split("|")[1])
+    ]
     batch = dv.Batch(*small())
     assert len(names) == 9 and all(hasattr(batch, name) for name in names)
     assert batch.attention.shape == (4, 3, 7) and batch.heads[0].shape == (4, 5)
@@ -52,13 +56,19 @@ def test_batch_has_the_fields_that_the_manual_lists():
 
 def test_coloured_mnist_has_the_shortcut_that_it_says(monkeypatch, capsys):
     digits = torch.randint(1, 256, (7500, 28, 28), dtype=torch.uint8)
-    mnist = SimpleNamespace(data=digits, targets=torch.tensor([0, 1, 0, 1, 7]).repeat(1500))
+    mnist = SimpleNamespace(
+        data=digits, targets=torch.tensor([0, 1, 0, 1, 7]).repeat(1500)
+    )
     monkeypatch.setattr("torchvision.datasets.MNIST", lambda *_, **__: mnist)
     code, names = example("own-ideas.md", "def coloured"), {}
-    exec(shortened(code, "epochs=8, seeds=5", "epochs=1, dim=8, batch_size=1000"), names)
+    exec(
+        shortened(code, "epochs=8, seeds=5", "epochs=1, dim=8, batch_size=1000"), names
+    )
     train, test = names["dataset"].train, names["dataset"].test
     assert torch.equal(train.inputs[:, 1, 0, 0] > 0, train.spurious == 1)
-    agreement = [(split.labels == split.spurious).float().mean() for split in (train, test)]
+    agreement = [
+        (split.labels == split.spurious).float().mean() for split in (train, test)
+    ]
     assert agreement == pytest.approx([0.9, 0.5], abs=0.04)
     assert "on-data + Sel" in capsys.readouterr().out
 
@@ -127,8 +137,14 @@ def test_every_link_and_flag_in_the_docs_exists():
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             path = Path(page.parent, target) if target else page
             assert path.exists(), f"{page.name}: {target}"
-            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M) if anchor else []
-            anchors = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles]
+            titles = (
+                re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M) if anchor else []
+            )
+            anchors = [
+                re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles
+            ]
             assert not anchor or anchor in anchors, f"{page.name}: {target}#{anchor}"
         for command in re.findall(r"python diversevit\.py ([^`#\n]*)", text):
-            assert set(re.findall(r"--[\w-]+", command)) <= known, f"{page.name}: {command}"
+            assert set(re.findall(r"--[\w-]+", command)) <= known, (
+                f"{page.name}: {command}"
+            )

@@ -28,7 +28,7 @@ from .helpers import read
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    """A folder that is served in place of the hosts of MNIST, CIFAR-10 and Waterbirds."""
+    """A folder that is served in place of the data sets' hosts."""
     folder = tmp_path / "host"
     folder.mkdir()
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
@@ -45,7 +45,7 @@ def host(tmp_path, monkeypatch):
 
 
 def publish_mnist_and_cifar(folder, monkeypatch):
-    """`source_arrays` in the originals' file formats, after one image of an unwanted class."""
+    """`source_arrays` in the originals' formats, after an image of another class."""
     arrays, sums = source_arrays(), {}
     with tarfile.open(folder / CIFAR10.filename, "w:gz") as tar:
         batches = {"batches.meta": {"label_names": list("0123456789")}}
@@ -56,17 +56,27 @@ def publish_mnist_and_cifar(folder, monkeypatch):
                 ("images-idx3", struct.pack(">4i", 2051, len(labels), 28, 28) + digits),
                 ("labels-idx1", struct.pack(">2i", 2049, len(labels)) + labels),
             ):
-                (folder / f"{prefix}-{name}-ubyte.gz").write_bytes(gzip.compress(content))
+                (folder / f"{prefix}-{name}-ubyte.gz").write_bytes(
+                    gzip.compress(content)
+                )
             rows = arrays[f"{part}_vehicles"].transpose(0, 3, 1, 2).reshape(-1, 3072)
             classes = [3, *(1 + 8 * arrays[f"{part}_vehicle_labels"]).tolist()]
-            batches[part] = {"data": np.concatenate([rows[-1:], rows]), "labels": classes}
+            batches[part] = {
+                "data": np.concatenate([rows[-1:], rows]),
+                "labels": classes,
+            }
         for name, batch in batches.items():
             content = pickle.dumps(batch)
             member = tarfile.TarInfo(f"{CIFAR10.base_folder}/{name}")
             member.size, sums[name] = len(content), hashlib.md5(content).hexdigest()
             tar.addfile(member, io.BytesIO(content))
-    sums |= {file.name: hashlib.md5(file.read_bytes()).hexdigest() for file in folder.iterdir()}
-    monkeypatch.setattr(MNIST, "resources", [(name, sums[name]) for name, _ in MNIST.resources])
+    sums |= {
+        file.name: hashlib.md5(file.read_bytes()).hexdigest()
+        for file in folder.iterdir()
+    }
+    monkeypatch.setattr(
+        MNIST, "resources", [(name, sums[name]) for name, _ in MNIST.resources]
+    )
     monkeypatch.setattr(CIFAR10, "tgz_md5", sums[CIFAR10.filename])
     monkeypatch.setattr(CIFAR10, "train_list", [["train", sums["train"]]])
     monkeypatch.setattr(CIFAR10, "test_list", [["test", sums["test"]]])
@@ -80,16 +90,22 @@ def test_the_download_makes_the_cache(host, source, tmp_path, monkeypatch, by_ha
         host[0].rename(tmp_path / "cache")
     dataset = data.load("mnist-cifar", tmp_path / "cache")
     assert "lossless" in dataset.source
-    assert torch.equal(dataset.train.inputs, data.load("mnist-cifar", source).train.inputs)
+    assert torch.equal(
+        dataset.train.inputs, data.load("mnist-cifar", source).train.inputs
+    )
 
 
 @pytest.mark.parametrize("fault", ["refused", "dead", "expired"])
-@pytest.mark.parametrize(("name", "file"), [("mnist-cifar", ".npz"), ("waterbirds", ".tar.gz")])
+@pytest.mark.parametrize(
+    ("name", "file"), [("mnist-cifar", ".npz"), ("waterbirds", ".tar.gz")]
+)
 def test_a_failed_download_says_what_to_put_where(
     host, tmp_path, monkeypatch, capsys, fault, name, file
 ):
     def expired(*_):
-        raise urllib.error.URLError(ssl.SSLCertVerificationError(1, "certificate has expired"))
+        raise urllib.error.URLError(
+            ssl.SSLCertVerificationError(1, "certificate has expired")
+        )
 
     if fault == "dead":
         host[1].shutdown()
@@ -99,19 +115,25 @@ def test_a_failed_download_says_what_to_put_where(
     with pytest.raises(data.InputError) as caught:
         data.load(name, tmp_path / "cache")
     cause = {"refused": "404", "dead": "refused", "expired": "expired"}[fault]
-    assert cause in str(caught.value) + capsys.readouterr().out  # torchvision 0.20 prints it
+    assert (
+        cause in str(caught.value) + capsys.readouterr().out
+    )  # torchvision 0.20 prints it
     assert file in str(caught.value) and str(tmp_path / "cache") in str(caught.value)
     assert not list((tmp_path / "cache").iterdir())
 
 
-def test_archives_that_had_finished_outlive_a_failed_download(host, tmp_path, monkeypatch):
+def test_archives_that_had_finished_outlive_a_failed_download(
+    host, tmp_path, monkeypatch
+):
     publish_mnist_and_cifar(host[0], monkeypatch)
     (cifar,) = host[0].glob("cifar*")
     content = cifar.read_bytes()
     cifar.write_bytes(content[:100])
     with pytest.raises(data.InputError, match="Could not get"):
         data.load("mnist-cifar", tmp_path / "cache")
-    assert [file.name[-8:] for file in (tmp_path / "cache").iterdir()] == ["ubyte.gz"] * 4
+    assert [file.name[-8:] for file in (tmp_path / "cache").iterdir()] == [
+        "ubyte.gz"
+    ] * 4
     for file in host[0].iterdir():
         file.unlink()
     cifar.write_bytes(content)
@@ -119,13 +141,19 @@ def test_archives_that_had_finished_outlive_a_failed_download(host, tmp_path, mo
 
 
 @pytest.mark.parametrize("copy", ["sound", "damaged", "missing"])
-def test_cifar_comes_from_the_copy_first_and_its_host_second(host, tmp_path, monkeypatch, copy):
+def test_cifar_comes_from_the_copy_first_and_its_host_second(
+    host, tmp_path, monkeypatch, copy
+):
     publish_mnist_and_cifar(host[0], monkeypatch)
     content, asked = (host[0] / CIFAR10.filename).read_bytes(), []
     if copy != "missing":
-        (host[0] / "copy.tar.gz").write_bytes(content if copy == "sound" else content[:-1])
+        (host[0] / "copy.tar.gz").write_bytes(
+            content if copy == "sound" else content[:-1]
+        )
     handler = http.server.SimpleHTTPRequestHandler
-    monkeypatch.setattr(handler, "log_request", lambda self, *_: asked.append(self.path[1:]))
+    monkeypatch.setattr(
+        handler, "log_request", lambda self, *_: asked.append(self.path[1:])
+    )
     assert "lossless" in data.load("mnist-cifar", tmp_path / "cache").source
     archives = [name for name in dict.fromkeys(asked) if name.endswith(".tar.gz")]
     assert archives == ["copy.tar.gz"] + [CIFAR10.filename] * (copy != "sound")
@@ -133,7 +161,9 @@ def test_cifar_comes_from_the_copy_first_and_its_host_second(host, tmp_path, mon
 
 
 @pytest.mark.parametrize("name", ["mnist-cifar", "waterbirds"])
-def test_a_download_has_a_time_limit_that_ends_with_it(host, tmp_path, monkeypatch, name):
+def test_a_download_has_a_time_limit_that_ends_with_it(
+    host, tmp_path, monkeypatch, name
+):
     limits, before = set(), socket.getdefaulttimeout()
 
     def silent(*_):
@@ -178,17 +208,23 @@ def test_a_truncated_cache_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
-def test_waterbirds_is_checked_and_unpacked(host, folder, tmp_path, monkeypatch, capsys, by_hand):
+def test_waterbirds_is_checked_and_unpacked(
+    host, folder, tmp_path, monkeypatch, capsys, by_hand
+):
     archive, cache = host[0] / "birds.tar.gz", tmp_path / "downloads"
     with tarfile.open(archive, "w:gz") as tar:
         tar.add(folder, "birds")
     if by_hand:
         shutil.copytree(host[0], cache)
-    with pytest.raises(data.InputError, match="wrong SHA-256" if by_hand else "invalid hash"):
+    with pytest.raises(
+        data.InputError, match="wrong SHA-256" if by_hand else "invalid hash"
+    ):
         data.load("waterbirds", cache)
     assert len(list(cache.iterdir())) == by_hand
     checksum = hashlib.sha256(archive.read_bytes()).hexdigest()
     monkeypatch.setattr(downloads, "WATERBIRDS_SHA256", checksum)
-    assert datasets.digest(data.load("waterbirds", cache)) == datasets.digest(read(folder))
+    assert datasets.digest(data.load("waterbirds", cache)) == datasets.digest(
+        read(folder)
+    )
     assert (cache / archive.name).exists() == by_hand
     assert ("100%" in capsys.readouterr().err) != by_hand  # the download's progress

@@ -31,7 +31,9 @@ def step(labels, **changes):
         seen.extend([grads, batch])
         return grads.sum()
 
-    losses.penalised(dv.Loss(penalty), model, images, torch.tensor(labels), dv.Recipe(div_batch=2))
+    losses.penalised(
+        dv.Loss(penalty), model, images, torch.tensor(labels), dv.Recipe(div_batch=2)
+    )
     return *seen, images
 
 
@@ -44,7 +46,9 @@ def pairs(H):
 
 
 def centred(values, labels):
-    return [v - values[labels == y].mean(dim=0) for v, y in zip(values, labels, strict=True)]
+    return [
+        v - values[labels == y].mean(dim=0) for v, y in zip(values, labels, strict=True)
+    ]
 
 
 def same_with_gradients(model, value, expected):
@@ -68,14 +72,21 @@ def test_on_data_is_its_formula(labels):
     for image in grads:
         r = [torch.stack([(head * u_m).sum() for u_m in u]) for head in image]
         terms += [cos(r[i], r[j]) ** 2 for i, j in pairs(3)]
-    same_with_gradients(batch.model, losses.on_data_loss(grads, batch), sum(terms) / len(terms))
+    same_with_gradients(
+        batch.model, losses.on_data_loss(grads, batch), sum(terms) / len(terms)
+    )
 
 
 @pytest.mark.parametrize("labels", LABELS)
 def test_place_is_its_formula(labels):
     grads, batch, _ = step(labels, classes=5)
-    lengths = [[torch.stack([token.norm() for token in head]) for head in x] for x in grads]
-    maps = [sum(image[i] / image[i].sum() for image in lengths) / len(grads) for i in range(3)]
+    lengths = [
+        [torch.stack([token.norm() for token in head]) for head in x] for x in grads
+    ]
+    maps = [
+        sum(image[i] / image[i].sum() for image in lengths) / len(grads)
+        for i in range(3)
+    ]
     expected = sum(cos(maps[i], maps[j]) for i, j in pairs(3)) / 6
     same_with_gradients(batch.model, losses.place_loss(grads), expected)
 
@@ -84,16 +95,22 @@ def test_place_is_its_formula(labels):
 def test_the_scores_control_is_its_formula(labels):
     grads, batch, images = step(labels, classes=5)
     alone = [batch.model(images, keep=[i]) for i in range(3)]
-    scores = [torch.cat(centred(x - x.mean(dim=1, keepdim=True), batch.labels)) for x in alone]
+    scores = [
+        torch.cat(centred(x - x.mean(dim=1, keepdim=True), batch.labels)) for x in alone
+    ]
     expected = sum(cos(scores[i], scores[j]) ** 2 for i, j in pairs(3)) / 6
     same_with_gradients(batch.model, losses.scores_loss(grads, batch), expected)
 
 
 @pytest.mark.parametrize(("labels", "heads"), [([0, 1, 2], 3), ([0, 0, 1], 1)])
-def test_with_nothing_to_compare_on_data_is_zero_and_its_gradients_finite(labels, heads):
+def test_with_nothing_to_compare_on_data_is_zero_and_its_gradients_finite(
+    labels, heads
+):
     grads, batch, _ = step(labels, heads=heads)
     loss = losses.on_data_loss(grads, batch)
-    assert loss == 0 and all(x.isfinite().all() for x in weight_gradients(batch.model, loss))
+    assert loss == 0 and all(
+        x.isfinite().all() for x in weight_gradients(batch.model, loss)
+    )
 
 
 def test_gradients_that_differ_only_off_the_data_satisfy_eq_6_but_not_on_data():
@@ -101,18 +118,26 @@ def test_gradients_that_differ_only_off_the_data_satisfy_eq_6_but_not_on_data():
     x[:, 0, 0] = torch.tensor([1.0, -1, 2, -2])  # the images differ in channel 0 alone
     grads = torch.tensor([[1.0, 1], [1, -1]]).view(1, 2, 1, 2)
     batch = SimpleNamespace(x=x, labels=torch.zeros(4).long())
-    assert dv.diversity_loss(grads) == 0 and losses.on_data_loss(grads, batch) == pytest.approx(1)
+    assert dv.diversity_loss(grads) == 0 and losses.on_data_loss(
+        grads, batch
+    ) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("residual", [False, True])
 def test_heads_alone_are_each_trained_as_they_are_pruned(residual):
     model, images, labels = small(residual=residual)
-    found, _ = losses.penalised(dv.Loss(None, heads_alone=True), model, images, labels, dv.Recipe())
-    expected = sum(F.cross_entropy(model(images, keep=[i]), labels) for i in range(3)) / 3
+    found, _ = losses.penalised(
+        dv.Loss(None, heads_alone=True), model, images, labels, dv.Recipe()
+    )
+    expected = (
+        sum(F.cross_entropy(model(images, keep=[i]), labels) for i in range(3)) / 3
+    )
     same_with_gradients(model, found, expected)
 
 
-def test_each_window_is_a_heads_own_share_of_the_patches_even_after_loading(command, tmp_path):
+def test_each_window_is_a_heads_own_share_of_the_patches_even_after_loading(
+    command, tmp_path
+):
     command(loss="windows")
     model = dv.load_model(tmp_path / "out/seed0-windows.pt")
     noted = {}
@@ -128,7 +153,9 @@ def test_each_layers_heads_split_that_layers_whole_gradient(monkeypatch):
     for block in (*model.trunk.blocks, model.last):
         block.norm1.register_forward_hook(lambda _, __, x: inputs.append(x))
     wholes = torch.autograd.grad(model(images).amax(dim=1).sum(), inputs)
-    monkeypatch.setattr(dv, "diversity_loss", lambda grads: found.append(grads) or plain(grads))
+    monkeypatch.setattr(
+        dv, "diversity_loss", lambda grads: found.append(grads) or plain(grads)
+    )
     total, l_erm = losses.every_layer(model, images, labels, dv.Recipe(lam=3.0))
     torch.testing.assert_close([grads.sum(dim=1) for grads in found], list(wholes))
     torch.testing.assert_close(total - l_erm, sum(map(plain, found)))

@@ -21,6 +21,7 @@ from extras.experiment import edits, files
 from extras.experiment.inputs import datasets
 from extras.experiment.methods import blocks
 from extras.experiment.runs import models, store
+from extras.experiment.tests.helpers import flags
 from extras.experiment.views import advice, page, plots
 from extras.experiment.views import reports as writer
 
@@ -28,17 +29,25 @@ WRITE_REPORTS = writer.write_reports  # which the fixture `tiny` turns off
 
 
 def toy(heads=3, classes=2, attributes=2, n=120, side=8, **changes):
-    """Noise in groups of unequal size, and an untrained model whose answers vary with its heads."""
+    """Noise in unequal groups, and an untrained model whose heads answer apart."""
     torch.manual_seed(0)
 
     def split():
-        labels, images = torch.arange(n) % classes, torch.randint(256, (n, 3, side, side)).byte()
+        labels, images = (
+            torch.arange(n) % classes,
+            torch.randint(256, (n, 3, side, side)).byte(),
+        )
         spurious = (labels + (torch.rand(n) < 0.3)) % attributes if attributes else None
         return data.Split(images, labels, spurious)
 
-    names = [f"class {i}" for i in range(classes)], [f"value {i}" for i in range(attributes)]
+    names = (
+        [f"class {i}" for i in range(classes)],
+        [f"value {i}" for i in range(attributes)],
+    )
     dataset = data.Dataset("noise", *names, split(), split(), split())
-    shape = dv.ViTConfig((side, side), 4, 8, 1, heads, 4, 16, classes, mean=(0.5,), std=(0.02,))
+    shape = dv.ViTConfig(
+        (side, side), 4, 8, 1, heads, 4, 16, classes, mean=(0.5,), std=(0.02,)
+    )
     model = dv.ViT(replace(shape, **changes)).eval()
     with torch.no_grad():
         for name, weights in model.named_parameters():
@@ -55,7 +64,9 @@ def ours(model):
 
 
 def content(text):
-    return json.loads(re.search(r'type="application/json">(.*?)</script>', text, re.S)[1])
+    return json.loads(
+        re.search(r'type="application/json">(.*?)</script>', text, re.S)[1]
+    )
 
 
 def unpacked(text):
@@ -85,7 +96,9 @@ def reports(tiny, monkeypatch):
 def test_few_heads_bring_the_answers_of_every_set(heads, sets):
     model, dataset = toy(heads, n=40)
     text = page.of_model(ours(model), dataset)
-    assert len(stored_answers(text)) == sets and content(text)["runs"][0]["tail"] is None
+    assert (
+        len(stored_answers(text)) == sets and content(text)["runs"][0]["tail"] is None
+    )
     assert len({tuple(x.tolist()) for x in stored_answers(text).values()}) > sets // 2
     assert_exact(text, model, dataset)
 
@@ -129,7 +142,9 @@ def subclass(model, monkeypatch):
 
 
 @pytest.mark.parametrize("edit", [no_rescaling, too_large, patched, subclass])
-def test_a_model_that_the_page_cannot_finish_brings_only_what_is_exact(edit, monkeypatch):
+def test_a_model_that_the_page_cannot_finish_brings_only_what_is_exact(
+    edit, monkeypatch
+):
     model, dataset = toy(9, n=40)
     model = edit(model, monkeypatch)
     text = page.of_model(model, dataset)
@@ -165,7 +180,9 @@ def test_maps_and_thumbnails_are_of_the_same_images():
 def test_large_images_pass_the_trunk_a_few_at_a_time():
     model, dataset = toy(heads=4, n=4, side=160)
     sizes = []
-    model.trunk.embed.register_forward_hook(lambda _, __, tokens: sizes.append(len(tokens)))
+    model.trunk.embed.register_forward_hook(
+        lambda _, __, tokens: sizes.append(len(tokens))
+    )
     text = page.of_model(model, dataset)
     assert max(sizes) == 3
     assert_exact(text, model, dataset)
@@ -176,7 +193,9 @@ def test_explore_shows_a_model_and_leaves_it_as_it_was():
     before = files.weights_digest(model.train())
     frame = dv.explore(model, dataset)._repr_html_()
     assert model.training and files.weights_digest(model) == before
-    inner = html.unescape(re.fullmatch(r'<iframe [^>]* srcdoc="([^"]*)"></iframe>', frame)[1])
+    inner = html.unescape(
+        re.fullmatch(r'<iframe [^>]* srcdoc="([^"]*)"></iframe>', frame)[1]
+    )
     assert inner == page.of_model(model, dataset)
     assert_exact(inner, model.eval(), dataset)
 
@@ -186,13 +205,17 @@ def test_explore_says_what_it_needs(tmp_path):
     for arguments in ([model], [model, dataset.val], [tmp_path, dataset], [3]):
         with pytest.raises(data.InputError, match="a ViT and a Dataset"):
             dv.explore(*arguments)
-    with pytest.raises(data.InputError, match="The model has 2 classes, and the data 3"):
+    with pytest.raises(
+        data.InputError, match="The model has 2 classes, and the data 3"
+    ):
         dv.explore(model, toy(classes=3)[1])
     with pytest.raises(data.InputError, match="results.json is missing"):
         dv.explore(tmp_path)
 
 
-def test_explore_shows_a_stored_page_or_says_how_to_write_it(command, reports, tmp_path):
+def test_explore_shows_a_stored_page_or_says_how_to_write_it(
+    command, reports, tmp_path
+):
     results, out = command(out="my run"), tmp_path / "my run"
     text = (out / "report.html").read_text(encoding="utf-8")
     for source in (out, str(out), results):
@@ -207,7 +230,9 @@ def test_explore_shows_a_stored_page_or_says_how_to_write_it(command, reports, t
 def test_an_exported_model_shows_all_its_heads(command, source, tmp_path):
     command()
     out, file = tmp_path / "out", tmp_path / "pruned.pt"
-    dv.main(["--out", str(out), "--method", "div", "--keep", "1,3", "--export", str(file)])
+    dv.main(
+        ["--out", str(out), "--method", "div", "--keep", "1,3", "--export", str(file)]
+    )
     pruned, dataset = models.load_model(file), datasets.load("mnist-cifar", source)
     text = page.of_model(pruned, dataset)
     assert content(text)["runs"][0]["rows"] == {"exported": {"keep": [1, 3]}}
@@ -220,7 +245,9 @@ def test_seeds_are_bounded_and_all_advise(command, source, tmp_path, monkeypatch
     dataset = datasets.load("mnist-cifar", source)
 
     def load(seed, method):
-        return models.load_model(store.model_file(tmp_path / "out", seed, method)), dataset
+        return models.load_model(
+            store.model_file(tmp_path / "out", seed, method)
+        ), dataset
 
     found = content(page.html(results, load))
     assert [x["seed"] for x in found["runs"]] == [2, 2, 3, 3, 4, 4]
@@ -234,9 +261,9 @@ def test_the_page_names_no_file_or_folder(folder, reports, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     (folder / "metadata.csv").unlink()
     shutil.copy(folder / "train/dog/d.png", folder / "val/dog/secret-patient.png")
-    where = "--dataset secret-images --data secret-cache --out".split()
+    where = ["--dataset", "secret-images", "--data", "secret-cache", "--out"]
     folder.rename("secret-images")
-    dv.main([*where, "secret-run", *"--image-size 8 --dim 8 --epochs 1".split()])
+    dv.main([*where, "secret-run", *flags(image_size=8, dim=8, epochs=1)])
     shutil.copy("secret-run/seed0-div.pt", "secret-model.pt")
     dv.main([*where, "secret-scores", "--model", "secret-model.pt"])
     for out in ("secret-run", "secret-scores"):

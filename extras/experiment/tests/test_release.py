@@ -19,7 +19,9 @@ HERE = Path(__file__).parent
 EXPECTED = {
     (release, name): expected
     for release in ("release-1", "release-2", "release-3")
-    for name, expected in json.loads((HERE / release / "expected.json").read_bytes()).items()
+    for name, expected in json.loads(
+        (HERE / release / "expected.json").read_bytes()
+    ).items()
 }
 
 
@@ -34,8 +36,13 @@ def stored(tmp_path, monkeypatch):
 
 
 def tensors():
-    pixels, i = (torch.arange(60 * 48) * 7919 % 251).byte().view(60, 1, 6, 8), torch.arange(60)
-    return data.Dataset.of(*(TensorDataset(pixels[x], x % 2, x // 2 % 2) for x in i.split(20)))
+    pixels, i = (
+        (torch.arange(60 * 48) * 7919 % 251).byte().view(60, 1, 6, 8),
+        torch.arange(60),
+    )
+    return data.Dataset.of(
+        *(TensorDataset(pixels[x], x % 2, x // 2 % 2) for x in i.split(20))
+    )
 
 
 def logits(path, keep=None):
@@ -47,7 +54,9 @@ def logits(path, keep=None):
 @pytest.mark.parametrize(("release", "name"), EXPECTED)
 def test_a_run_gives_the_same_logits_prints_and_exports(release, name):
     expected, out = EXPECTED[release, name], Path(release, name)
-    torch.testing.assert_close(logits(out / "seed0-div.pt", [1]), torch.tensor(expected["logits"]))
+    torch.testing.assert_close(
+        logits(out / "seed0-div.pt", [1]), torch.tensor(expected["logits"])
+    )
     (line,) = [x for x in dv.table(out).splitlines() if x.startswith("Div + Sel  ")]
     assert f" {expected['rows']['head']['ood']:.1f} " in line
     if name == "backbone":
@@ -88,41 +97,63 @@ def test_results_and_caches_are_resumed(release, name):
     out, expected = Path(release, name), EXPECTED[release, name]
     caches = {file: file.stat().st_mtime_ns for file in Path("cache").iterdir()}
     config = dv.configure(out=out, **expected["settings"])
-    results = dv.run(config, dataset=tensors() if name == "tensors" else None, resume=True)
+    results = dv.run(
+        config, dataset=tensors() if name == "tensors" else None, resume=True
+    )
     div = results["runs"][1]
     assert [epoch["l_erm"] for epoch in div["history"]] == expected["l_erm"]
     for way in expected["rows"].keys() - {"few"}:
         for figure, value in expected["rows"][way].items():
-            assert div["rows"][way].get(figure, div["rows"][way]["test"]) == pytest.approx(value)
+            assert div["rows"][way].get(
+                figure, div["rows"][way]["test"]
+            ) == pytest.approx(value)
     assert "RESUMED" in dv.table(results) and (out / "report.html").exists()
     assert {file: file.stat().st_mtime_ns for file in Path("cache").iterdir()} == caches
 
 
-@pytest.mark.parametrize("key", [("release-1", "collages"), ("release-2", "finished"), ("release-3", "finished")])
+@pytest.mark.parametrize(
+    "key",
+    [("release-1", "collages"), ("release-2", "finished"), ("release-3", "finished")],
+)
 def test_a_half_finished_run_goes_on_to_the_same_numbers(key, no_pictures):
     out, expected = Path(key[0], "stopped"), EXPECTED[key]
     (first,) = torch.load(out / "seed0-div.partial.pt", weights_only=True)["history"]
     dv.main(["--resume", "--out", str(out)])
     div = store.read_results(out)["runs"][1]
     assert div["history"][0]["seconds"] == first["seconds"]
-    assert [epoch["l_erm"] for epoch in div["history"]] == pytest.approx(expected["l_erm"], 1e-3)
+    assert [epoch["l_erm"] for epoch in div["history"]] == pytest.approx(
+        expected["l_erm"], 1e-3
+    )
     for way in expected["rows"].keys() - {"few", "factors"}:
         assert div["rows"][way] == div["rows"][way] | expected["rows"][way]
-    assert len(store.read_results(out)["runs"]) == len(store.read_results(out)["methods"])
+    assert len(store.read_results(out)["runs"]) == len(
+        store.read_results(out)["methods"]
+    )
 
 
 def words(settings):
-    switches = [flag("no_" * (not x) + name) for name, x in settings.items() if isinstance(x, bool)]
-    return switches + flags(**{k: v for k, v in settings.items() if not isinstance(v, bool)})
+    switches = [
+        flag("no_" * (not x) + name)
+        for name, x in settings.items()
+        if isinstance(x, bool)
+    ]
+    return switches + flags(
+        **{k: v for k, v in settings.items() if not isinstance(v, bool)}
+    )
 
 
 @pytest.mark.parametrize("name", ["finished", "stopped"])
 def test_no_old_run_is_reused_unasked(name, no_pictures, capsys):
-    out, settings = Path("release-2", name), EXPECTED["release-2", "finished"]["settings"]
+    out, settings = (
+        Path("release-2", name),
+        EXPECTED["release-2", "finished"]["settings"],
+    )
     before = {file.name: file.read_bytes() for file in out.iterdir()}
     dv.main([*words(settings), "--out", str(out)])
     assert "Reusing 0 stored runs" in capsys.readouterr().err
-    assert {file.name: file.read_bytes() for file in (out / "old-1").iterdir()} == before
+    assert {
+        file.name: file.read_bytes() for file in (out / "old-1").iterdir()
+    } == before
 
 
 def test_the_released_flags_and_documented_names_are_there():
@@ -130,10 +161,8 @@ def test_the_released_flags_and_documented_names_are_there():
     assert config.keys() <= vars(main_parser().parse_args(words(config))).keys()
     names = {}
     exec("from diversevit import *\nfrom data import *", names)
-    documented = (
-        "ViT ViTConfig head_gradients diversity_loss prune table_1 configure run table main"
-    )
-    documented += (
-        " Loss load_model draw_method Dataset Split load load_image draw_groups InputError"
-    )
+    documented = "ViT ViTConfig head_gradients diversity_loss prune table_1"
+    documented += " configure run table main Recipe Batch explore"
+    documented += " Loss load_model draw_method"
+    documented += " Dataset Split load load_image draw_groups InputError"
     assert all(callable(names[name]) for name in documented.split())

@@ -17,7 +17,9 @@ from extras.experiment.tests.helpers import contents, flags, numbers, stop_after
 from test_diversevit import source_arrays
 
 
-def test_keep_finds_data_whose_path_was_relative(folder, command, tmp_path, monkeypatch, capsys):
+def test_keep_finds_data_whose_path_was_relative(
+    folder, command, tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     command(dataset="pets", data="cache", image_size=8)
     monkeypatch.chdir(folder)
@@ -25,9 +27,15 @@ def test_keep_finds_data_whose_path_was_relative(folder, command, tmp_path, monk
     assert "Div + chosen" in capsys.readouterr().out and not Path("cache").exists()
 
 
-@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
-@pytest.mark.parametrize("writes", [2, 5, 6])  # an epoch of ERM, of Div, and Div's model
-def test_a_stopped_run_goes_on_to_the_same_numbers(command, monkeypatch, tmp_path, fault, writes):
+@pytest.mark.parametrize(
+    "fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")]
+)
+@pytest.mark.parametrize(
+    "writes", [2, 5, 6]
+)  # an epoch of ERM, of Div, and Div's model
+def test_a_stopped_run_goes_on_to_the_same_numbers(
+    command, monkeypatch, tmp_path, fault, writes
+):
     write_bytes, count = Path.write_bytes, iter(range(1, 100))
 
     def fail_halfway(path, content):
@@ -49,15 +57,23 @@ def test_a_stopped_run_goes_on_to_the_same_numbers(command, monkeypatch, tmp_pat
     resumed = command()
     assert sum(epochs) == {2: 3, 5: 1, 6: 0}[writes]
     assert numbers(resumed) == numbers(command(out="unbroken"))
-    assert set(contents(tmp_path / "out")) == {"results.json", "seed0-erm.pt", "seed0-div.pt"}
+    assert set(contents(tmp_path / "out")) == {
+        "results.json",
+        "seed0-erm.pt",
+        "seed0-div.pt",
+    }
 
 
 def test_each_recipe_has_a_folder_of_its_own():
     assert dv.configure(lam=2.0).out != dv.configure().out == dv.configure(seeds=9).out
-    assert dv.configure(augment=False, lam=3.0).out == "runs/shapes-mini-no-augment-lam3.0"
+    assert (
+        dv.configure(augment=False, lam=3.0).out == "runs/shapes-mini-no-augment-lam3.0"
+    )
 
 
-@pytest.mark.parametrize("name", ["mnist-cifar.npz", "out/seed0-erm.pt", "out/results.json"])
+@pytest.mark.parametrize(
+    "name", ["mnist-cifar.npz", "out/seed0-erm.pt", "out/results.json"]
+)
 def test_a_truncated_or_newer_file_is_named(command, source, tmp_path, name):
     shutil.copy(Path(source) / "mnist-cifar.npz", tmp_path)
     results, path = command(data=tmp_path), tmp_path / name
@@ -75,7 +91,10 @@ def test_a_truncated_or_newer_file_is_named(command, source, tmp_path, name):
 
 
 def test_it_always_says_how_many_runs_were_reused(command, capsys):
-    for seeds, said in ((1, "0 stored runs, and training 2"), (2, "2 stored runs, and training 2")):
+    for seeds, said in (
+        (1, "0 stored runs, and training 2"),
+        (2, "2 stored runs, and training 2"),
+    ):
         command(seeds=seeds)
         assert f"Reusing {said}." in capsys.readouterr().err
     command(seeds=2)
@@ -84,7 +103,9 @@ def test_it_always_says_how_many_runs_were_reused(command, capsys):
     assert "RESUMED" not in printed.out
 
 
-@pytest.mark.parametrize("change", ["the code", "the data", "the precision", "--epochs"])
+@pytest.mark.parametrize(
+    "change", ["the code", "the data", "the precision", "--epochs"]
+)
 def test_after_a_change_it_trains_anew_and_keeps_the_old_results_aside(
     command, tmp_path, monkeypatch, capsys, change
 ):
@@ -93,7 +114,10 @@ def test_after_a_change_it_trains_anew_and_keeps_the_old_results_aside(
         monkeypatch.setattr(edits, "code_digest", lambda: "other text")
     elif change == "the data":
         arrays = source_arrays()
-        np.savez(tmp_path / "mnist-cifar.npz", **arrays | {"train_digits": ~arrays["train_digits"]})
+        np.savez(
+            tmp_path / "mnist-cifar.npz",
+            **arrays | {"train_digits": ~arrays["train_digits"]},
+        )
         settings = {"data": tmp_path}
     elif change == "the precision":
         other = {"float32": "bfloat16", "bfloat16": "float32"}[
@@ -104,11 +128,16 @@ def test_after_a_change_it_trains_anew_and_keeps_the_old_results_aside(
         settings = {"epochs": 3}
     if change != "--epochs":
         assert command("--resume", seeds=2, **settings)["runs"][:2] == old["runs"]
-        assert f"RESUMED: 2 of these runs are old, and {change} changed" in capsys.readouterr().out
+        assert (
+            f"RESUMED: 2 of these runs are old, and {change} changed"
+            in capsys.readouterr().out
+        )
     new = command(**settings)  # also after --resume has let newer runs join
     printed = capsys.readouterr()
     assert f"Note: {change}" in printed.err and "RESUMED" not in printed.out
-    assert len(new["runs"]) == 2 and new["runs"][0]["seconds"] != old["runs"][0]["seconds"]
+    assert (
+        len(new["runs"]) == 2 and new["runs"][0]["seconds"] != old["runs"][0]["seconds"]
+    )
     assert store.read_results(tmp_path / "out/old-1")["runs"][:2] == old["runs"]
     assert contents(tmp_path / "out/old-1")["seed0-div.pt"] == files["seed0-div.pt"]
 
@@ -116,12 +145,16 @@ def test_after_a_change_it_trains_anew_and_keeps_the_old_results_aside(
 def test_retrain_and_run_train_anew_and_resume_does_not(command, tiny, capsys):
     first = command()["runs"]
     assert dv.run(dv.configure(**tiny), resume=True)["runs"] == first
-    for i, again in enumerate([lambda: dv.run(dv.configure(**tiny)), lambda: command("--retrain")]):
+    for i, again in enumerate(
+        [lambda: dv.run(dv.configure(**tiny)), lambda: command("--retrain")]
+    ):
         assert again()["runs"][0]["seconds"] != first[0]["seconds"]
         assert (tiny["out"] / f"old-{i + 1}/seed0-erm.pt").exists()
 
 
-def test_reading_needs_no_match_and_never_trains(command, tmp_path, monkeypatch, capsys):
+def test_reading_needs_no_match_and_never_trains(
+    command, tmp_path, monkeypatch, capsys
+):
     out, before = tmp_path / "out", command()
     monkeypatch.setattr(edits, "code_digest", lambda: "other text")
     monkeypatch.setattr(training.Training, "finish", None)
@@ -132,7 +165,9 @@ def test_reading_needs_no_match_and_never_trains(command, tmp_path, monkeypatch,
     assert "Div + band" in capsys.readouterr().out
 
 
-def test_best_epoch_is_never_ignored_and_follows_select_by(command, tiny, tmp_path, capsys):
+def test_best_epoch_is_never_ignored_and_follows_select_by(
+    command, tiny, tmp_path, capsys
+):
     wild = {"epochs": 6, "lr": 0.03}
     command(**wild)
     with pytest.raises(SystemExit, match="trained without --best-epoch"):
@@ -146,7 +181,9 @@ def test_best_epoch_is_never_ignored_and_follows_select_by(command, tiny, tmp_pa
         assert run["rows"] == run["rows"] | training.best_epochs(run["history"], by)
 
 
-def test_a_run_that_was_begun_with_other_code_starts_anew(command, tmp_path, monkeypatch):
+def test_a_run_that_was_begun_with_other_code_starts_anew(
+    command, tmp_path, monkeypatch
+):
     with monkeypatch.context() as patch, stop_after(patch, "seed0-erm.partial.pt"):
         patch.setattr(edits, "code_digest", lambda: "other text")
         patch.setattr(dv, "learning_rate", lambda *_, **__: 0.1)
@@ -156,7 +193,10 @@ def test_a_run_that_was_begun_with_other_code_starts_anew(command, tmp_path, mon
 
 
 def test_a_second_command_on_one_folder_is_refused(command, tmp_path):
-    with store.locked(tmp_path / "out"), pytest.raises(SystemExit, match="Another command"):
+    with (
+        store.locked(tmp_path / "out"),
+        pytest.raises(SystemExit, match="Another command"),
+    ):
         command()
     assert len(command()["runs"]) == 2
 
@@ -180,7 +220,10 @@ def test_a_loss_can_be_added_to_a_folder(command, capsys):
     first = command()["runs"]
     runs = command(loss="on-data,eq6", lam_on_data=2)["runs"]
     assert runs[:2] == first and (runs[2]["method"], runs[2]["lam"]) == ("on-data", 2)
-    assert [run["lam"] for run in command(loss="on-data", lam_on_data=3)["runs"]] == [0, 3]
+    assert [run["lam"] for run in command(loss="on-data", lam_on_data=3)["runs"]] == [
+        0,
+        3,
+    ]
     assert "--lam-on-data was 2.0 and is 3.0" in capsys.readouterr().err
 
 
@@ -193,8 +236,12 @@ def test_another_data_set_under_a_new_seed_never_joins_the_old_runs(
     shutil.copy(other / "train/dog/d.png", other / "train/café/d.png")
     with pytest.raises(SystemExit, match="holds a run on pets .* no other can join"):
         command("--resume", dataset=other, seed=1, **settings)
-    assert {x["seed"] for x in command(dataset=other, seed=1, **settings)["runs"]} == {1}
-    assert {x["seed"] for x in store.read_results(tmp_path / "out/old-1")["runs"]} == {0}
+    assert {x["seed"] for x in command(dataset=other, seed=1, **settings)["runs"]} == {
+        1
+    }
+    assert {x["seed"] for x in store.read_results(tmp_path / "out/old-1")["runs"]} == {
+        0
+    }
 
 
 def test_code_that_is_not_the_files_is_never_reused_nor_reused_for(

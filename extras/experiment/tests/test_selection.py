@@ -1,4 +1,4 @@
-"""Each way to choose heads finds the right ones and sees only what it says; and the scores."""
+"""Each way to choose heads finds the right ones, and sees only what it says."""
 
 import re
 from dataclasses import replace
@@ -26,7 +26,9 @@ class Planted:
         rng, labels = np.random.default_rng(0), np.arange(n) % 2
         cues = data.cues_for(labels, correlation, rng)
         self.H, self.tried = H, set()
-        self.split = data.Split(torch.empty(0), torch.tensor(labels), torch.tensor(cues))
+        self.split = data.Split(
+            torch.empty(0), torch.tensor(labels), torch.tensor(cues)
+        )
         votes = [
             2.0 * labels - 1 + rng.normal(0, noise, n) if i in good else 6.0 * cues - 3
             for i in range(H)
@@ -44,21 +46,37 @@ class Planted:
 
 
 @pytest.mark.parametrize("correlation", [0.5, 0.95])
-@pytest.mark.parametrize(("H", "good", "most_tried"), [(4, [1, 3], 15), (12, [2, 5, 11], 78)])
-def test_each_rule_finds_the_heads_that_read_the_label(H, good, most_tried, correlation):
-    outputs = Planted(H, good, correlation, n=2000)  # at 0.95, the others are right more often
+@pytest.mark.parametrize(
+    ("H", "good", "most_tried"), [(4, [1, 3], 15), (12, [2, 5, 11], 78)]
+)
+def test_each_rule_finds_the_heads_that_read_the_label(
+    H, good, most_tried, correlation
+):
+    outputs = Planted(
+        H, good, correlation, n=2000
+    )  # at 0.95, the others are right more often
     judge = Judge.of(outputs.split)
-    assert selection.subset(outputs, judge)["keep"] == good and len(outputs.tried) <= most_tried
+    assert (
+        selection.subset(outputs, judge)["keep"] == good
+        and len(outputs.tried) <= most_tried
+    )
     assert selection.head(outputs, judge)["keep"][0] in good
     row = selection.factors(outputs, judge)
-    assert Judge.of(outputs.split, "worst-group").accuracy(selection.logits_of(outputs, row)) > 80
+    assert (
+        Judge.of(outputs.split, "worst-group").accuracy(
+            selection.logits_of(outputs, row)
+        )
+        > 80
+    )
 
 
 def test_cross_validation_does_not_flatter_a_rule_that_fits_noise():
     outputs = Planted(24, range(24), 0.5, n=40, noise=1e3)
     outputs.votes /= 20
     judge = Judge.of(outputs.split)
-    fitted = judge.accuracy(selection.logits_of(outputs, selection.factors(outputs, judge)))
+    fitted = judge.accuracy(
+        selection.logits_of(outputs, selection.factors(outputs, judge))
+    )
     assert selection.held_out(selection.factors, outputs, judge) < 70 < 85 < fitted
 
 
@@ -69,7 +87,9 @@ def split(sizes):
 
 def test_each_accuracy_has_the_weighting_that_it_names():
     test = split([57, 3, 1, 19])
-    dataset = data.Dataset("", ["a", "b"], ["x", "y"], split([70, 5, 5, 20]), test, test)
+    dataset = data.Dataset(
+        "", ["a", "b"], ["x", "y"], split([70, 5, 5, 20]), test, test
+    )
     scores = judged(dataset, dv.ViT(dv.ViTConfig((8, 8), depth=1))).scores
     expected = {"test": 95, "ood": 50, "val": 50, "id": 90}
     expected |= {"worst_group": 0, "val_worst_group": 0}
@@ -83,7 +103,9 @@ def test_each_accuracy_has_the_weighting_that_it_names():
 def test_selection_can_go_by_the_worst_group():
     val = split([8, 0, 2, 0])
     alone = [F.one_hot(torch.tensor(x), 2) for x in ([0] * 10, [0] * 5 + [1] * 5)]
-    chosen = [dv.select_heads(alone, Judge.of(val, by)) for by in ("mean", "worst-group")]
+    chosen = [
+        dv.select_heads(alone, Judge.of(val, by)) for by in ("mean", "worst-group")
+    ]
     assert chosen == [[0], [1]]
 
 
@@ -172,58 +194,98 @@ def test_blind_reads_no_training_attribute(choose):
     assert kept(hidden) == kept(choose())
 
 
-@pytest.mark.parametrize(("by", "figure"), [("mean", "val"), ("worst-group", "val_worst_group")])
-def test_the_best_epoch_is_the_first_that_leads_on_validation_data(tiny, monkeypatch, by, figure):
+@pytest.mark.parametrize(
+    ("by", "figure"), [("mean", "val"), ("worst-group", "val_worst_group")]
+)
+def test_the_best_epoch_is_the_first_that_leads_on_validation_data(
+    tiny, monkeypatch, by, figure
+):
     stages, end_epoch = [], training.Training.end_epoch
 
     def spy(self, measured):
         scores = Scores(self.model, self.dataset, by)
         rules = {"all": selection.every, "head": selection.head}
-        choices = {way: rule(scores.val, scores.dataset.val) for way, rule in rules.items()}
+        choices = {
+            way: rule(scores.val, scores.dataset.val) for way, rule in rules.items()
+        }
         stages.append({way: scores.row(choice) for way, choice in choices.items()})
         end_epoch(self, measured)
 
     monkeypatch.setattr(training.Training, "end_epoch", spy)
-    settings = {"epochs": 6, "lr": 0.03, "best_epoch": True, "loss": "none", "select_by": by}
+    settings = {
+        "epochs": 6,
+        "lr": 0.03,
+        "best_epoch": True,
+        "loss": "none",
+        "select_by": by,
+    }
     rows = dv.run(dv.configure(**tiny | settings))["runs"][0]["rows"]
     for way in ("all", "head"):
         best = max(range(6), key=lambda i: stages[i][way][figure])
         assert rows[f"{way}_best_epoch"] == stages[best][way] | {"epoch": best + 1}
 
 
-def test_where_the_shortcut_holds_in_every_split_the_export_reads_the_real_cue(tiny, monkeypatch):
+def test_where_the_shortcut_holds_in_every_split_the_export_reads_the_real_cue(
+    tiny, monkeypatch
+):
     class Rigged(dv.ViT):
-        """Head 0 reads the background, and head 1 the object, which misleads in one of eight."""
+        """Head 0 reads the background. Head 1 reads the object, mostly right."""
 
         def forward(self, images, keep=None, seen=None):
             votes = images[:, :2, 0, 0] - 0.5
-            margin = (votes * torch.tensor([3.0, 1]))[:, list(keep or [0, 1])].sum(dim=1)
-            return 0 * super().forward(images, keep, seen) + torch.stack([-margin, margin], dim=1)
+            margin = (votes * torch.tensor([3.0, 1]))[:, list(keep or [0, 1])].sum(
+                dim=1
+            )
+            return 0 * super().forward(images, keep, seen) + torch.stack(
+                [-margin, margin], dim=1
+            )
 
     def drawn(seed):
         labels = np.arange(640) % 2
         cues = data.cues_for(labels, 0.95, np.random.default_rng(seed))
         images = torch.rand(640, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
-        images[:, 0, 0, 0], images[:, 1, 0, 0] = torch.tensor(cues), torch.tensor(labels)
+        images[:, 0, 0, 0], images[:, 1, 0, 0] = (
+            torch.tensor(cues),
+            torch.tensor(labels),
+        )
         images[:80, 1, 0, 0] = 1 - images[:80, 1, 0, 0]
-        return torch.utils.data.TensorDataset(images, torch.tensor(labels), torch.tensor(cues))
+        return torch.utils.data.TensorDataset(
+            images, torch.tensor(labels), torch.tensor(cues)
+        )
 
     monkeypatch.setattr(models, "ViT", Rigged)
-    config = dv.configure(**TINY | {"heads": 2, "batch_size": 320}, loss="none", out=tiny["out"], plain=True)
+    config = dv.configure(
+        **TINY | {"heads": 2, "batch_size": 320},
+        loss="none",
+        out=tiny["out"],
+        plain=True,
+    )
     results = dv.run(config, dataset=data.Dataset.of(*map(drawn, range(3))))
     rows = results["runs"][0]["rows"]
-    assert (rows["all"]["test"], rows["all"]["ood"], rows["head"]["keep"]) == (95, 50, [1])
+    assert (rows["all"]["test"], rows["all"]["ood"], rows["head"]["keep"]) == (
+        95,
+        50,
+        [1],
+    )
     assert rows["head"]["ood"] > 80 and advice.recommended(results).way != "all"
 
 
-def test_what_a_missing_group_hides_is_left_out_and_the_group_named(folder, command, capsys):
+def test_what_a_missing_group_hides_is_left_out_and_the_group_named(
+    folder, command, capsys
+):
     edit(folder, without("dog,test,in|café,val"))
     results = command(dataset=folder, data=folder.parent, image_size=8)
     printed = capsys.readouterr().out
     assert not {"ood", "id"} & results["runs"][0]["rows"]["all"].keys()
     assert "test has no image of 'dog' with 'in', so OOD is left out" in printed
     assert "val has no image of 'café'" in printed and "nan" not in printed.split()
-    assert printed.splitlines()[3].split()[:5] == ["rate", "test", "accuracy", "worst", "group"]
+    assert printed.splitlines()[3].split()[:5] == [
+        "rate",
+        "test",
+        "accuracy",
+        "worst",
+        "group",
+    ]
 
 
 def grouped(tiny, trained, tested):
@@ -233,7 +295,9 @@ def grouped(tiny, trained, tested):
         return [(torch.rand(3, 8, 8), *group) for group in 4 * groups]
 
     dataset = data.Dataset.of(part(trained), part(trained), part(tested))
-    results = dv.run(dv.configure(**TINY, loss="none", out=tiny["out"]), dataset=dataset)
+    results = dv.run(
+        dv.configure(**TINY, loss="none", out=tiny["out"]), dataset=dataset
+    )
     return dv.table(results), results["runs"][0]["rows"]["all"]
 
 
@@ -266,7 +330,9 @@ def test_without_the_attribute_nothing_is_called_ood(folder, command, tmp_path, 
     assert not {"id", "worst_group"} & run["rows"]["all"].keys()
     assert "spurious" not in run["heads"][0]
     printed = capsys.readouterr().out
-    assert "test accuracy" in printed and not re.search(r"\bID\b|OOD|worst group", printed)
+    assert "test accuracy" in printed and not re.search(
+        r"\bID\b|OOD|worst group", printed
+    )
     with pytest.raises(SystemExit, match="needs the spurious attribute"):
         dv.main(flags(out=tmp_path / "out", keep=0, select_by="worst-group"))
 
@@ -282,5 +348,8 @@ def test_keep_takes_one_number_or_several():
 
 
 def test_the_effective_rank_counts_the_directions_that_vary():
-    x = F.pad(torch.cat([torch.eye(3), -torch.eye(3)]), (0, 5))[:, None].repeat(1, 4, 1) + 7
+    x = (
+        F.pad(torch.cat([torch.eye(3), -torch.eye(3)]), (0, 5))[:, None].repeat(1, 4, 1)
+        + 7
+    )
     assert training.effective_rank(x) == pytest.approx(3)

@@ -40,7 +40,9 @@ def test_a_digest_follows_the_code_and_not_its_comments_or_layout():
 @pytest.mark.parametrize("windows", [False, True])
 @pytest.mark.parametrize("changes", SHAPES)
 @pytest.mark.parametrize("div_batch", [2, 4])
-def test_the_faster_model_has_the_plain_outputs_and_gradients(changes, div_batch, windows):
+def test_the_faster_model_has_the_plain_outputs_and_gradients(
+    changes, div_batch, windows
+):
     plain, images, labels = small(stem=True, **changes)
     if windows:
         blocks.with_windows(plain)
@@ -101,7 +103,9 @@ def test_outputs_are_what_the_model_gives(short_cuts, passes, residual):
         (dv, "select_heads", EVERY),
     ],
 )
-def test_a_function_that_is_replaced_ends_what_assumes_it(owner, name, left, monkeypatch):
+def test_a_function_that_is_replaced_ends_what_assumes_it(
+    owner, name, left, monkeypatch
+):
     plain = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *x, **y: plain(*x, **y))
     assert edits.short_cuts() == left
@@ -112,10 +116,16 @@ def test_an_edit_runs_as_it_was_edited_and_the_command_says_so(
 ):
     before, plain = numbers(command(out="a", loss="eq6,windows")), dv.Block.attention
     assert "plain pass" not in capsys.readouterr().err
-    monkeypatch.setattr(dv.Block, "attention", lambda b, x, asking: plain(b, 2 * x, asking))
+    monkeypatch.setattr(
+        dv.Block, "attention", lambda b, x, asking: plain(b, 2 * x, asking)
+    )
     after = numbers(command(out="b", loss="eq6,windows"))
-    assert all(a[3] != pytest.approx(b[3], 1e-4) for a, b in zip(before, after, strict=True))
-    assert "you edited Block.attention, so the plain pass runs" in capsys.readouterr().err
+    assert all(
+        a[3] != pytest.approx(b[3], 1e-4) for a, b in zip(before, after, strict=True)
+    )
+    assert (
+        "you edited Block.attention, so the plain pass runs" in capsys.readouterr().err
+    )
 
 
 def test_dropout_gives_the_same_numbers_in_any_company_and_after_a_stop(
@@ -156,7 +166,9 @@ def test_attention_over_many_tokens_stores_no_n_by_n_matrix(dtype):
 
 
 @pytest.mark.parametrize("name", ["shapes", "mnist-cifar"])
-def test_table_1_and_plain_give_the_same_weights_and_rows(name, source, tiny, monkeypatch):
+def test_table_1_and_plain_give_the_same_weights_and_rows(
+    name, source, tiny, monkeypatch
+):
     monkeypatch.setitem(data.COLLAGES, "shapes", data.mnist_cifar)  # a small stand-in
     short = {key: TINY[key] for key in ("epochs", "batch_size", "device", "dim")}
     plain = dv.table_1(name, source, 3, **short)

@@ -17,7 +17,9 @@ from .helpers import CLASSES
 
 
 def made(n, seed=0, shape=(3, 6, 10)):
-    pixels = torch.randint(256, (n, *shape), generator=torch.Generator().manual_seed(seed))
+    pixels = torch.randint(
+        256, (n, *shape), generator=torch.Generator().manual_seed(seed)
+    )
     return pixels.byte(), torch.arange(n) % 3, torch.arange(n) // 3 % 2
 
 
@@ -36,10 +38,14 @@ def as_pil(image):
 )
 def test_every_form_gives_the_same_pixels(form, channels):
     shape = (channels, 6, 10)
-    dataset = data.Dataset.of(*splits(lambda x, y, g: (form(x), int(y), g), shape=shape))
+    dataset = data.Dataset.of(
+        *splits(lambda x, y, g: (form(x), int(y), g), shape=shape)
+    )
     pixels, labels, groups = made(12, 1, shape)
     torch.testing.assert_close(dataset.val.batch(slice(None)), pixels / 255)
-    assert torch.equal(dataset.val.labels, labels) and torch.equal(dataset.val.spurious, groups)
+    assert torch.equal(dataset.val.labels, labels) and torch.equal(
+        dataset.val.spurious, groups
+    )
     assert dataset.val.picture(0).shape == (6, 10, 3)
 
 
@@ -48,14 +54,22 @@ def test_torchvisions_classes_keep_their_names_and_mixed_sizes_need_a_size(folde
     with pytest.raises(data.InputError, match=r"train\[1\] is .* give size="):
         data.Dataset.of(*parts)
     dataset = data.Dataset.of(*parts, size=(4, 6))
-    assert dataset.classes == list(CLASSES) and dataset.test.inputs.shape == (12, 3, 4, 6)
+    assert dataset.classes == list(CLASSES) and dataset.test.inputs.shape == (
+        12,
+        3,
+        4,
+        6,
+    )
     assert "train[0] = val[0] = test[0]" in dataset.warnings[0]
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x, y, g: (x.permute(1, 2, 0), y), r"train\[0\].*not \(6, 10, 3\). Use .permute"),
+        (
+            lambda x, y, g: (x.permute(1, 2, 0), y),
+            r"train\[0\].*not \(6, 10, 3\). Use .permute",
+        ),
         (lambda x, y, g: (x.float(), y), "must lie in 0 to 1.*divide by 255"),
         (lambda x, y, g: (x / 128 - 1, y), "Leave out Normalize"),
         (lambda x, y, g: (x * math.nan, y), "from nan"),
@@ -64,7 +78,10 @@ def test_torchvisions_classes_keep_their_names_and_mixed_sizes_need_a_size(folde
         (lambda x, y, g: (x, F.one_hot(y, 3)), "one whole number"),
         (lambda x, y, g: (x, 0), "At least two classes"),
         (lambda x, y, g: (x, y, 2 * y + g), "occurs with one class only"),
-        (lambda x, y, g: (x, y, g) if y else (x, y), r"have an attribute, but not train\[0\]"),
+        (
+            lambda x, y, g: (x, y, g) if y else (x, y),
+            r"have an attribute, but not train\[0\]",
+        ),
         (lambda x, y, g: (torch.zeros(8, 8, 4), y), "Use .permute"),
         (lambda x, y, g: (torch.zeros(64, 64, 13), y), "Use .permute"),
         (lambda x, y, g: (x[: 2 + g], y), r"train\[3\].*the same channels"),
@@ -106,11 +123,17 @@ def test_grey_images_among_colour_ones_become_colour():
     assert torch.equal(dataset.train.inputs[0], made(12)[0][0, :1].expand(3, -1, -1))
 
 
-WRAPPERS = [lambda x: x, lambda x: Subset(x, range(1, 12)), lambda x: ConcatDataset([x, x])]
+WRAPPERS = [
+    lambda x: x,
+    lambda x: Subset(x, range(1, 12)),
+    lambda x: ConcatDataset([x, x]),
+]
 
 
 def image_folders(folder, wrap=lambda x: x, **options):
-    return [wrap(ImageFolder(folder / name, **options)) for name in ("train", "val", "test")]
+    return [
+        wrap(ImageFolder(folder / name, **options)) for name in ("train", "val", "test")
+    ]
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS)
@@ -123,7 +146,9 @@ def image_folders(folder, wrap=lambda x: x, **options):
         (lambda y: 2 - y, ["0", "1", "2"]),
     ],
 )
-def test_names_are_kept_only_where_they_belong_to_the_labels(folder, wrap, transform, names):
+def test_names_are_kept_only_where_they_belong_to_the_labels(
+    folder, wrap, transform, names
+):
     parts = image_folders(folder, wrap, target_transform=transform)
     assert data.Dataset.of(*parts, size=4).classes == names
 
@@ -137,10 +162,14 @@ def test_edited_targets_get_numbers_for_names(folder):
 
 @pytest.mark.parametrize("wrap", WRAPPERS)
 @pytest.mark.parametrize("transform", [None, lambda y: int(y != 1)])
-def test_splits_that_number_their_classes_differently_are_refused(folder, wrap, transform):
+def test_splits_that_number_their_classes_differently_are_refused(
+    folder, wrap, transform
+):
     (folder / "val/dog").rename(folder / "val/beagle")
     with pytest.raises(data.InputError, match="number their classes differently"):
-        data.Dataset.of(*image_folders(folder, wrap, target_transform=transform), size=4)
+        data.Dataset.of(
+            *image_folders(folder, wrap, target_transform=transform), size=4
+        )
 
 
 @pytest.mark.parametrize(("n", "repeats"), [(4, 1), (12, 1), (12, 2), (400, 1)])
@@ -154,13 +183,17 @@ def test_the_limit_of_values_holds_for_tensors():
     pixels, labels, _ = made(804, shape=(1, 2, 2))
     many = torch.arange(804) // 4
     for columns, what in (((many,), "label"), ((labels, many), "attribute")):
-        with pytest.raises(data.InputError, match=f"the {what} has 201 different values"):
+        with pytest.raises(
+            data.InputError, match=f"the {what} has 201 different values"
+        ):
             data.Dataset.of(*[TensorDataset(pixels, *columns)] * 3)
 
 
 def test_an_id_test_that_was_trained_on_is_named():
     train, val, test = splits()
-    assert not data.Dataset.of(train, val, test, id_test=TensorDataset(*made(12, 3))).warnings
+    assert not data.Dataset.of(
+        train, val, test, id_test=TensorDataset(*made(12, 3))
+    ).warnings
     (warning,) = data.Dataset.of(train, val, test, id_test=train[5:]).warnings
     assert "train[5] = id_test[0]" in warning
 
@@ -182,7 +215,10 @@ def test_names_may_be_a_sequence_or_a_dict_either_way_round(given):
 
 def test_labels_that_are_names_sort_as_a_folders_do_or_as_given():
     parts = splits(lambda x, y, g: (x, ["10", "2", "cat"][y]))
-    for given, names in ((None, ["2", "10", "cat"]), (["cat", "10", "2"], ["cat", "10", "2"])):
+    for given, names in (
+        (None, ["2", "10", "cat"]),
+        (["cat", "10", "2"], ["cat", "10", "2"]),
+    ):
         dataset = data.Dataset.of(*parts, classes=given)
         assert dataset.classes == names
         assert [names[y] for y in dataset.val.labels[:3]] == ["10", "2", "cat"]
@@ -211,7 +247,11 @@ def test_the_digest_is_of_what_is_there_now():
     dataset = data.load("shapes")
     seen = [datasets.digest(dataset)]
     assert seen == [datasets.digest(data.load("shapes"))]
-    for tensor in (dataset.train.inputs[-1], dataset.val.labels, dataset.id_test.spurious):
+    for tensor in (
+        dataset.train.inputs[-1],
+        dataset.val.labels,
+        dataset.id_test.spurious,
+    ):
         tensor[-1] ^= 1
         seen.append(datasets.digest(dataset))
     dataset.attributes.reverse()
@@ -228,7 +268,9 @@ def test_a_value_suggests_the_class_that_shows_it_most_for_its_size():
 
 
 @pytest.mark.parametrize("correlation", [0.1, 0.5])
-def test_a_collages_cue_suggests_its_own_class_at_any_correlation(source, monkeypatch, correlation):
+def test_a_collages_cue_suggests_its_own_class_at_any_correlation(
+    source, monkeypatch, correlation
+):
     monkeypatch.setitem(data.COLLAGES, "mine", data.mnist_cifar)
     for name in ("mnist-cifar", "mine"):
         dataset = data.load(name, source, correlation=correlation)
@@ -237,8 +279,14 @@ def test_a_collages_cue_suggests_its_own_class_at_any_correlation(source, monkey
 
 
 def test_a_sample_is_seeded_and_keeps_images_with_their_labels():
-    split = data.Split(torch.arange(50).view(-1, 1, 1, 1), torch.arange(50), torch.arange(50))
+    split = data.Split(
+        torch.arange(50).view(-1, 1, 1, 1), torch.arange(50), torch.arange(50)
+    )
     first, again, other = (datasets.sample(split, 9, seed) for seed in (0, 0, 1))
-    assert first.inputs.flatten().tolist() == first.labels.tolist() == first.spurious.tolist()
+    assert (
+        first.inputs.flatten().tolist()
+        == first.labels.tolist()
+        == first.spurious.tolist()
+    )
     assert first.labels.tolist() == again.labels.tolist() != other.labels.tolist()
     assert len(first) == 9 and len(datasets.sample(split, 99)) == 50

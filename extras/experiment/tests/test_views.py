@@ -116,7 +116,9 @@ def test_a_class_that_val_lacks_is_still_named_by_the_export(folder, command, ca
     assert "factors" not in results["runs"][0]["rows"]
     assert "All heads stay" in capsys.readouterr().out
     model, dog = dv.load_model("p.pt"), data.load_image(folder / "test/dog/d.png", 8)
-    assert model.keep == [0, 1, 2, 3] and model.classes[model(dog[None]).argmax()] == "dog"
+    assert (
+        model.keep == [0, 1, 2, 3] and model.classes[model(dog[None]).argmax()] == "dog"
+    )
 
 
 def test_after_an_edit_the_printed_figure_is_the_files(pets, monkeypatch, capsys):
@@ -148,7 +150,10 @@ def test_without_its_images_an_export_has_no_figure(pets, capsys):
 def test_an_exports_state_dict_stays_what_it_is_or_is_refused(pets):
     dv.main(flags(out="out", export="cut.pt", rule="sel"))
     dv.main(flags(out="out", export="scaled.pt", rule="factors"))
-    cut, scaled, images = *map(dv.load_model, ["cut.pt", "scaled.pt"]), torch.rand(3, 3, 8, 8)
+    cut, scaled, images = (
+        *map(dv.load_model, ["cut.pt", "scaled.pt"]),
+        torch.rand(3, 3, 8, 8),
+    )
     plain = dv.ViT(cut.config).eval()
     with pytest.raises(RuntimeError, match="Unexpected key.*pruned_to_heads"):
         plain.load_state_dict(cut.state_dict())
@@ -156,7 +161,9 @@ def test_an_exports_state_dict_stays_what_it_is_or_is_refused(pets):
     assert torch.equal(plain(images), scaled(images))
 
 
-def test_on_an_export_with_factors_keep_means_the_trained_heads(command, source, capsys):
+def test_on_an_export_with_factors_keep_means_the_trained_heads(
+    command, source, capsys
+):
     rows = command(lr=0.02)["runs"][1]["rows"]
     dv.main(flags(out="out", export="p.pt", method="div", rule="factors"))
     scaled, whole = dv.load_model("p.pt"), dv.load_model("out/seed0-div.pt")
@@ -167,7 +174,10 @@ def test_on_an_export_with_factors_keep_means_the_trained_heads(command, source,
     dv.main(flags(model="p.pt", dataset="mnist-cifar", data=source, out="scored"))
     assert re.search(r"model as exported .* 20 val labels\n", capsys.readouterr().out)
     scored = store.read_results("scored")["runs"][0]["rows"]
-    assert scored["all"] == rows["all"] and scored["exported"]["ood"] == rows["factors"]["ood"]
+    assert (
+        scored["all"] == rows["all"]
+        and scored["exported"]["ood"] == rows["factors"]["ood"]
+    )
 
 
 def test_a_stopped_run_exports_only_a_method_that_is_named(command, monkeypatch):

@@ -33,7 +33,8 @@ def varying(records: list[Record]) -> list[str]:
 
 
 def label(settings: Settings, names: Sequence[str]) -> str:
-    return ", ".join(f"{name}={settings[name]}" for name in names if name in settings)
+    given = [name for name in names if name in settings]
+    return ", ".join(f"{name}={settings[name]}" for name in given)
 
 
 def cells(
@@ -87,11 +88,14 @@ def best(records: list[Record], method: str, way: str) -> list[Record]:
 
 def table(records: list[Record], ways: Sequence[str] = PAPER) -> str:
     names, shown, main = varying(records), columns(records), main_column(records)
-    found = cells(records, names)
+    shared = [name for name in names if name not in ("loss", "lam", "probe")]
+    partners = cells(records, shared)  # ERM is the same whatever those three are
     gain = f"{shown[main]} - ERM's, by the same rule"
     lines = [["cell", "", "seeds", *shown.values(), gain, "seeds above 0"]]
-    for (cell, method), own in found.items():
-        erm = found.get((cell, "erm"), []) if method != "erm" else []
+    for (cell, method), own in cells(records, names).items():
+        erm = partners.get((label(own[0]["settings"], shared), "erm"), [])
+        if method == "erm":
+            erm = []
         for way in ways:
             figures = [list(values(own, f"{way}.{key}").values()) for key in shown]
             if all(figures):
@@ -126,7 +130,7 @@ def best_cells(records: list[Record]) -> str:
             test = data.spread(list(values(own, f"{way}.{main}").values()))
             same = [x["figures"] for x in records if x["method"] == method]
             if all(figures in [x["figures"] for x in own] for figures in same):
-                cell = "any: they share its models"
+                cell = "every cell"  # since they share its models
             lines.append([row_name(method, way), cell, f"{score:.1f}", test])
             ranked.append((score, f"{row_name(method, way)}, in {cell}"))
     _, winner = max(ranked, key=lambda pair: pair[0])

@@ -166,7 +166,7 @@ def legend(results: Results) -> list[str]:
         "so it cannot help.",
         "test": "Test accuracy: the plain mean over the test images. "
         "If a shortcut holds there, it helps.",
-        "worst_group": "Worst group: the pairing of class and shortcut that does worst.",
+        "worst_group": "Worst group: the worst pairing of class and shortcut.",
     }
     notes = [meanings[key] for key in shown]
     by = "accuracy" if config["select_by"] == "mean" else "worst-group accuracy"
