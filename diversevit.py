@@ -465,7 +465,7 @@ MINI_RECIPE = Recipe(
     augment=False,
     lam=4.0,
     div_batch=16,
-    tuned_lr=2.5e-3,
+    tuned_lr=3e-3,
 )
 # `quick` runs on other images: longer, and trained the modern way.
 QUICK_MODEL = ViTConfig(patch_size=8, stem=True, depth=2, head_dim=16)
