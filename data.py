@@ -304,7 +304,7 @@ def make(name: str, correlation: float, seed: int, cache: str | Path) -> Dataset
     """A collage whose shortcut gives the label in a share `correlation` of training."""
     if name not in COLLAGES:
         raise InputError(f"The collages are {', '.join(COLLAGES)}, not {name!r}")
-    up_to(1, {"correlation": correlation}, "correlation")
+    check_up_to(1, {"correlation": correlation}, "correlation")
     return COLLAGES[name](correlation, seed, cache)
 
 
@@ -370,7 +370,7 @@ def table(runs: dict[str, list[Run]], rates: dict[str, float]) -> str:
             lines.append([name, f"{rates[method]:g}", *cells])
             ood[name] = [row["ood"] for row in rows]
 
-    pairs = [("Div", method) for method in runs if method != "Div"]
+    pairs = [("Div", method) for method in runs if "Div" in runs and method != "Div"]
     pairs += [(f"{method} + Sel", method) for method in runs]
     gains = [["difference in OOD", "mean", "seeds above 0"]]
     for above, below in pairs:
@@ -395,7 +395,7 @@ def draw_curves(axes: Sequence[Axes], histories: dict[str, list[Any]]) -> None:
     for axis, (key, title) in zip(axes, titles.items(), strict=True):
         for i, (method, history) in enumerate(histories.items()):
             values = [epoch[key] for epoch in history]
-            axis.plot(range(1, len(values) + 1), values, f"C{i + 2}.-", label=method)
+            axis.plot(range(1, len(values) + 1), values, f"C{7 + i}.-", label=method)
         axis.set(title=title, xlabel="epoch")
         axis.locator_params("x", integer=True)
     axes[0].legend()
@@ -443,7 +443,7 @@ class InputError(ValueError):
     """A setting or a file that cannot be used. Commands print it with no traceback."""
 
 
-def whole(least: int, settings: dict[str, Any], *names: str) -> None:
+def check_whole(least: int, settings: dict[str, Any], *names: str) -> None:
     for name in names:
         value = settings[name]
         if not (isinstance(value, Integral) and least <= int(value)):
@@ -451,10 +451,11 @@ def whole(least: int, settings: dict[str, Any], *names: str) -> None:
             raise InputError(f"{name} must be {wanted}, not {value!r}")
 
 
-def up_to(most: float, settings: dict[str, Any], *names: str) -> None:
+def check_up_to(most: float, settings: dict[str, Any], *names: str) -> None:
     for name in names:
         value = settings[name]
-        if not (isinstance(value, Real) and 0 <= float(value) <= most):
+        finite = isinstance(value, Real) and math.isfinite(value)
+        if not (finite and 0 <= value <= most):
             raise InputError(f"{name} must be from 0 to {most}, not {value!r}")
 
 

@@ -57,8 +57,10 @@ class ViTConfig:
     residual: bool = False  # around the last attention: a path that pruning cannot cut
 
     def __post_init__(self) -> None:
-        data.whole(1, vars(self), "patch_size", "dim", "depth", "heads", "head_dim")
-        data.whole(0, vars(self), "mlp_dim")
+        data.check_whole(
+            1, vars(self), "patch_size", "dim", "depth", "heads", "head_dim"
+        )
+        data.check_whole(0, vars(self), "mlp_dim")
 
     def filled_in(self) -> "ViTConfig":
         """With the fields that follow from others."""
@@ -294,10 +296,12 @@ class Recipe:
     tuned_lr: float = 0.0  # the rate of our control, "ERM, tuned". 0 leaves it out
 
     def __post_init__(self) -> None:
-        data.whole(0, vars(self), "seed")
-        data.whole(1, vars(self), "epochs", "batch_size", "div_batch")
-        data.up_to(math.inf, vars(self), "lr", "decay", "warmup", "lam", "tuned_lr")
-        data.up_to(1, vars(self), "div_until")
+        data.check_whole(0, vars(self), "seed")
+        data.check_whole(1, vars(self), "epochs", "batch_size", "div_batch")
+        data.check_up_to(
+            math.inf, vars(self), "lr", "decay", "warmup", "lam", "tuned_lr"
+        )
+        data.check_up_to(1, vars(self), "div_until")
         learning_rate(self, done=0)  # which names an unknown schedule
 
 
@@ -521,7 +525,7 @@ def table_1(
     **changes: Any,
 ) -> dict[str, list[data.Run]]:
     """Print the paper's table. `changes` are fields of ViTConfig and Recipe."""
-    data.whole(1, {"seeds": seeds}, "seeds")
+    data.check_whole(1, {"seeds": seeds}, "seeds")
     shape, recipe = settings_for(name, {"seed": seed, **changes})
     device = device or best_device()
     runs: dict[str, list[data.Run]] = {method: [] for method in methods(recipe)}
@@ -537,7 +541,7 @@ def table_1(
     rates = {method: own.lr for method, own in methods(recipe).items()}
     print(data.table(runs, rates))
     print(READING)
-    if recipe.tuned_lr and recipe.lr >= MINI_RECIPE.lr:
+    if recipe.lr >= 2 * recipe.tuned_lr > 0:
         print(RATES)
     return runs
 
@@ -548,7 +552,7 @@ that takes it has a high ID, an OOD near chance, and a worst group near 0.
 Sel keeps the one head that does best on labelled OOD validation images, and so gains
 where one head did not take the shortcut."""
 RATES = """\
-ERM and Div share a rate that is too high for ERM, which stalls on the shortcut;
+ERM and Div share a rate that is too high for ERM, which often stalls on the shortcut;
 "ERM, tuned" is our control, with a rate and a schedule that suit it."""
 
 

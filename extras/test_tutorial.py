@@ -39,7 +39,7 @@ data.mnist_cifar = data.COLLAGES["mnist-cifar"] = None  # nothing may download u
 COMPARE = 'dv.table_1(seed=SEED, device="cpu");'
 CHANGES = {  # the line that the reader changes, and what it becomes
     "patches": ("patch_size=8", "patch_size=4"),
-    "every head": ("keep = best ", "keep = [0, 1, 2, 3] "),
+    "every head": ("keeps = best ", "keeps = [[0, 1, 2, 3]] * 3 "),
     "graph": ("create_graph=True", "create_graph=False"),
     "opposite": ("[(1, 1), (1, -1)]", "[(1, 1), (-1, -1)]"),
 }

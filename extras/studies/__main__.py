@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 own = chosen.parts[0].seeds
                 first = own[0] if args.seed is None else args.seed
                 count = len(own) if args.seeds is None else args.seeds
-                data.whole(1, {"seeds": count}, "seeds")
+                data.check_whole(1, {"seeds": count}, "seeds")
                 seeds = range(first, first + count)
             machine = {x: getattr(args, x) for x in ("data", "device", "jobs")}
             records = study.train(chosen, args.out / name, machine, seeds)

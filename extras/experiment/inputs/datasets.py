@@ -72,8 +72,10 @@ def at_hand(dataset: str, given: str) -> bool:
 
 
 def collage(name: str, cache: Path, correlation: float, seed: int) -> data.Dataset:
-    data.whole(0, {"seed": seed}, "seed")
-    data.up_to(1, {"correlation": correlation}, "correlation")  # before any download
+    data.check_whole(0, {"seed": seed}, "seed")
+    data.check_up_to(
+        1, {"correlation": correlation}, "correlation"
+    )  # before any download
     stored = name == "mnist-cifar"
     with reading(downloads.mnist_cifar_file(cache)) if stored else nullcontext():
         made = data.make(name, correlation, seed, cache)

@@ -84,7 +84,7 @@ class Scores:
 def share(values: torch.Tensor, judge: Judge) -> float:
     """In percent, with all groups weighted equally."""
     means = [values[index].double().mean() for index in judge.members.values()]
-    return 100 * float(torch.stack(means).mean())
+    return round(100 * float(torch.stack(means).mean()), 9)
 
 
 def lead(way: str, by: str) -> str:

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,12 +18,12 @@ from ..methods.scores import Scores
 from ..methods.selection import Row
 from ..settings.config import Config
 from ..settings.presets import configure
-from . import devices, models, store, training
+from . import devices, models, store, threads, training
 from .describe import described
 from .folder import Folder
-from .plan import Images
+from .plan import Images, Method
 from .run import opened
-from .store import Results, model_file
+from .store import Results, Run, model_file
 
 
 def images_for(
@@ -106,21 +107,28 @@ def adopted(
     settings |= {"dataset": settings.pop("name"), "data": settings.pop("cache")}
     settings["device"] = settings["device"] or "auto"
     folder = Folder.of(configure(out=out, plain=True, **settings), {})
-    with opened([folder], reuse=False):
-        for job in folder.jobs():
-            config, dataset = job.config, folder.images.of(job.config)
-            run = copy.copy(runs[job.title][config.seed - folder.config.seed])
-            model = models.new(config, dataset, None)
-            model.load_state_dict(run.model.state_dict())
-            model.classes = dataset.classes
-            models.save_model(model_file(out, *job.key), model, config)
+    fast = replace(folder.config, plain=False)
 
-            model = models.for_tool(model, replace(config, plain=False))
-            scores = Scores(model.eval(), dataset)
-            heads = {"all": list(range(config.heads)), "head": run.keep}
-            more: Any = {way: scores.row({"keep": heads[way]}) for way in heads}
-            run.rows = {way: more[way] | run.rows[way] for way in heads}
-            seen = training.training_sample(config, dataset)
-            record = training.record_of(job, run, scores, dataset, seen)
-            folder.add(record | {"made_with": folder.images.made_with(config)})
+    def task(job: Method, _: object) -> Run:
+        config, dataset = job.config, folder.images.of(job.config)
+        run = copy.copy(runs[job.title][config.seed - fast.seed])
+        with threads.LOCK:
+            model = models.new(config, dataset, None)
+        model.load_state_dict(run.model.state_dict())
+        model.classes = dataset.classes
+        models.save_model(model_file(out, *job.key), model, config)
+
+        scores = Scores(models.for_tool(model, fast).eval(), dataset)
+        heads = {"all": list(range(config.heads)), "head": run.keep}
+        more: Any = {way: scores.row({"keep": heads[way]}) for way in heads}
+        run.rows = {way: more[way] | run.rows[way] for way in heads}
+        seen = training.training_sample(config, dataset)
+        record = training.record_of(job, run, scores, dataset, seen)
+        return record | {"made_with": folder.images.made_with(config)}
+
+    with opened([folder], reuse=False):
+        tasks = [partial(task, job) for job in folder.jobs()]
+        at_a_time = devices.jobs_for(fast, folder.step_bytes, len(tasks))
+        for record in threads.side_by_side(tasks, at_a_time, 1, folder.device):
+            folder.add(record)
         yield folder

@@ -80,10 +80,10 @@ class Config(Recipe, ViTConfig):
             object.__setattr__(self, name, checked(name, getattr(self, name)))
         Recipe.__post_init__(self)
         ViTConfig.__post_init__(self)
-        data.whole(1, vars(self), "seeds", "image_size", "labels")
-        data.whole(0, vars(self), "jobs", "threads")
-        data.up_to(1, vars(self), "correlation")
-        data.up_to(float("inf"), vars(self), "erm_lr", *LAMBDAS.values())
+        data.check_whole(1, vars(self), "seeds", "image_size", "labels")
+        data.check_whole(0, vars(self), "jobs", "threads")
+        data.check_up_to(1, vars(self), "correlation")
+        data.check_up_to(float("inf"), vars(self), "erm_lr", *LAMBDAS.values())
         for name, most in HIGHEST.items():
             if getattr(self, name) > most:
                 raise data.InputError(f"{name} must be at most {most:,}")

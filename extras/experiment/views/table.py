@@ -4,7 +4,6 @@ import math
 import statistics
 from typing import Any
 
-import diversevit as dv
 from diversevit import data
 
 from ..runs.plan import TITLES
@@ -181,7 +180,7 @@ def legend(results: Results) -> list[str]:
         notes.append(f"* Ours, not the paper's: {'; '.join(ours)}.")
     if "erm-tuned" in results["methods"]:
         notes.append("ERM, tuned has a rate and a schedule of its own.")
-        if config["lr"] >= dv.MINI_RECIPE.lr and config["preset"] == "mini":
+        if config["lr"] >= 2 * config["tuned_lr"]:
             notes[-1] += " The rate that ERM shares is too high for it."
     if rows_of(results, "ceiling", "all"):
         notes.append("Ceiling: ERM, trained with no shortcut.")
