@@ -22,13 +22,14 @@ def pieces(cache: str, out: Path) -> dict[str, list[str]]:
     """Python's arguments for each. Training goes on from its last finished epoch."""
     where = ["--data", cache, "--device=cuda", "--out"]
     real = ["diversevit.py", "--dataset=mnist-cifar"]
+    study = ["-m", "extras.studies"]
     return {
         "tests": ["-m", "pytest", "-q", "extras/experiment/tests/test_cuda.py"],
         "benchmark": ["-m", "extras.benchmark", "--device=cuda"],
         "shapes": ["diversevit.py", *where, str(out / "shapes")],
         "one-seed": [*real, "--preset=paper", *where, str(out / "one-seed")],
-        "paper": ["-m", "extras.studies", "paper", *where, str(out)],
-        "paper-100": ["-m", "extras.studies", "paper-100", *where, str(out)],
+        "paper": [*study, "paper", *where, str(out)],
+        "paper-100": [*study, "paper-100", "--seeds=10", *where, str(out)],
     }
 
 

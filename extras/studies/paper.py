@@ -46,4 +46,4 @@ STUDY = Study(
 
 # The authors' own protocol: 100 epochs, and a tenth of the rate for ERM.
 PUBLISHED = dict(dataset="mnist-cifar", preset="paper", erm_lr=1e-4, bfloat16=False)
-AS_PUBLISHED = Study([Part(PUBLISHED, range(10))], also=(ALL, SEL))
+AS_PUBLISHED = Study([Part(PUBLISHED, range(5))], also=(ALL, SEL))
