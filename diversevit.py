@@ -192,7 +192,8 @@ class ViT(nn.Module):
         """What the classifier reads, (B, D)."""
         seen: dict[str, Any] = {}
         self(images, keep, seen)
-        return seen["features"]
+        frozen = not any(x.requires_grad for x in [images, *self.parameters()])
+        return seen["features"].detach() if frozen else seen["features"]
 
     @staticmethod
     def from_pretrained(name_or_folder: str | Path, **changes: Any) -> "ViT":
@@ -297,7 +298,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         data.check_whole(0, vars(self), "seed")
-        data.check_whole(1, vars(self), "epochs", "batch_size", "div_batch")
+        data.check_whole(1, vars(self), "epochs", "div_batch")
+        data.check_whole(2, vars(self), "batch_size")  # for batch norm
         data.check_up_to(
             math.inf, vars(self), "lr", "decay", "warmup", "lam", "tuned_lr"
         )

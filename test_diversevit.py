@@ -521,6 +521,12 @@ def test_bytes_and_tokens_are_not_taken_for_images():
             model(wrong)
 
 
+def test_a_frozen_models_features_need_no_gradient():
+    model, images, _ = small()
+    assert model.features(images).requires_grad
+    assert not model.requires_grad_(False).features(images).requires_grad
+
+
 def test_a_frozen_model_has_the_same_head_gradients():
     model, images, _ = small()
     expected = dv.head_gradients(model, images)

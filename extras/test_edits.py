@@ -173,6 +173,11 @@ EDITS = {
     ),
     "L_ERM": ("(logits, labels)", "(logits, labels, label_smoothing=0.5) + 1", EVERY),
     "L_Div": ("cosines(grads).square()", "cosines(grads).abs()", {"div", "on-data"}),
+    "predict": (
+        "[model(images.to(device), keep)",
+        "[-model(images.flip(2), keep)",
+        set(),
+    ),
     "prune": ("if i in kept else 0 ", "if i in kept else -3 ", {"place"}),
     "the loop": ("optimizer.step()", "optimizer.step() if step % 2 else None", EVERY),
     "a collage": (
@@ -274,3 +279,28 @@ def test_the_manual_adds_a_collage(tmp_path, capsys):
     assert plain[::2, :, :24].equal(swapped[::2, :, 24:]) and plain[1::2].equal(
         swapped[1::2]
     )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "advice"),
+    [
+        ("or adamw(model, recipe)", "or torch.optim.SGD(model.parameters())", "adamw"),
+        ("    model.to(device)", "    model.zero_grad()\n    model.to(device)", "ViT"),
+        (
+            "l_div = diversity_loss(grads[",
+            "l_div = -diversity_loss(grads[",
+            "diversity",
+        ),
+    ],
+)
+def test_an_edit_that_the_tool_would_skip_is_refused(old, new, advice, tmp_path):
+    refused = pytest.raises(SystemExit, match=f"would skip your edit .* edit {advice}")
+    with edited(tmp_path, (old, new)) as dv, refused:
+        dv.main(flags(layers="all", **SMALL))
+
+
+def test_saving_the_file_changes_nothing_in_a_command_that_runs(tmp_path):
+    with edited(tmp_path) as dv:
+        without_reports(dv)
+        write(tmp_path, ("import bisect", "# a comment\nimport bisect, half typ("))
+        assert "factors" in dv.run(dv.configure(seeds=1, **SMALL))["runs"][0]["rows"]

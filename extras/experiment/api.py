@@ -9,6 +9,7 @@ from typing import Any
 
 from diversevit import data
 
+from . import edits
 from .inputs.datasets import load
 from .inputs.images import load_image
 from .inputs.pretrained import from_pretrained
@@ -57,10 +58,10 @@ def run(
                 )
             return look.look(config, dataset)
         folder = Folder.of(config, losses or {}, dataset, resume)
+        edits.refuse_skipped(folder.config.layers == "all")
         with opened([folder], reuse):
             train([folder])
-            written = all((folder.out / name).exists() for name in store.REPORTS)
-            if folder.changed or not written:
+            if not all((folder.out / name).exists() for name in store.REPORTS):
                 reports.write_reports(
                     folder.out, folder.results, folder.config, folder.images
                 )
@@ -93,12 +94,19 @@ def sweep(
         out, folders, cells = grids.folders_for(
             config, grid, losses or {}, dataset, resume
         )
+        edits.refuse_skipped(any(x.config.layers == "all" for x in folders))
         with opened(folders, reuse, reuse_own=resume and grids.was_stopped(folders)):
             train(folders)
-            found = Sweep(out, list(grid), [as_asked(x) for x in folders], [])
-    for results, settings in zip(found.cells, cells, strict=True):
-        found.records += grids.records_of(results, settings)
-    grids.write(out / "sweep.json", found.records)
+            found = Sweep(out, list(grid), [], [], [])
+            said = {}
+            for folder, settings in zip(folders, cells, strict=True):
+                said[folder.out.name] = folder.results["warnings"]
+                if not store.diverged(folder.results):
+                    found.cells.append(results := as_asked(folder))
+                    found.records += grids.records_of(results, settings)
+                    said[folder.out.name] = tables.cautions(results)
+    found.warnings = sweeps.cautions(said)
+    grids.store_sweep(found)
     rows = [row for cell in found.cells for row in sheets.rows_of(cell, found.names)]
     sheets.write(out / "results.csv", rows)
     first, *others = found.names
@@ -113,16 +121,15 @@ def table(results: Results | Sweep | str | Path, rules: str = "") -> str:
     """
     if isinstance(results, dict):
         return tables.table(results, rules)
-    if isinstance(results, Sweep):
-        records, cells = results.records, results.cells
-    elif Path(results, "sweep.json").expanduser().exists():
-        records, cells = grids.read(Path(results, "sweep.json").expanduser()), []
-    else:
-        return tables.table(store.read_results(results), rules)
+    if not isinstance(results, Sweep):
+        out = Path(results).expanduser()
+        if not (out / store.SWEEP).exists():
+            return tables.table(store.read_results(out), rules)
+        results = grids.stored_sweep(out)
+    records, cells = results.records, results.cells
     ways = tables.shown_ways(cells[0] if cells else {"config": {}}, rules)
-    warnings = dict.fromkeys(text for cell in cells for text in cell["warnings"])
-    parts = [sweeps.table(records, ways), sweeps.best_cells(records), *warnings]
-    return "\n\n".join(parts)
+    parts = [sweeps.table(records, ways), sweeps.best_cells(records)]
+    return "\n\n".join(parts + results.warnings)
 
 
 def keep_runs(runs: dict[str, list[data.Run]], out: Path, **arguments: Any) -> None:
@@ -134,12 +141,13 @@ def keep_runs(runs: dict[str, list[data.Run]], out: Path, **arguments: Any) -> N
     print(how_to_export(out))
 
 
-def how_to_export(out: str | Path) -> str:
+def how_to_export(out: str | Path, *flags: object) -> str:
     name, number = "pruned.pt", 1
     while Path(name).exists():
         number += 1
         name = f"pruned-{number}.pt"
-    return f"To take the best model away: {command('--out', out, '--export', name)}"
+    words = command("--out", out, *flags, "--export", name)
+    return f"To take the best model away: {words}"
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -10,6 +10,7 @@ from diversevit import data
 from . import api, files
 from .inputs import datasets
 from .runs import given, store
+from .runs.folder import Folder, other_settings
 from .settings.config import LOOKING, MACHINE, OPTIONS, Config, Settings, flag
 from .settings.flags import RULES, add_flag, main_parser, new_parser, path
 from .settings.presets import configure
@@ -18,9 +19,14 @@ from .views import export, look, plots, reports, sheets
 
 EXPORTING = {"export", "method", "rule"}
 # The flags that say nothing of what is to be trained.
-NO_TRAINING = MACHINE | LOOKING | EXPORTING | {"seed", "seeds", "plain", "bfloat16"}
+NO_TRAINING = MACHINE | LOOKING | EXPORTING | {"dataset", "seed", "seeds"}
+NO_TRAINING |= {"plain", "bfloat16"}
 SCORING = MACHINE | LOOKING - {"best_epoch"} | {"seed", "plain"}
 SCORING |= {"model", "dataset", "correlation"}
+CHOICE = (
+    "To go on with it, add --resume. To print it, add --rules paper. "
+    "To replace it, add --retrain"
+)
 
 
 def only(flags: Settings, allowed: set[str], where: str) -> None:
@@ -87,35 +93,51 @@ def with_run(flags: Settings, settings: Settings) -> None:
         only(flags, set(OPTIONS), "without --export")
     config = configure(**settings)
     stored = store.stored(path(config.out))
-    untrained = bool(stored) and "out" in flags and flags.keys() <= NO_TRAINING
     looking = flags.keys() & (LOOKING - {"best_epoch"} | EXPORTING)
     out = config.out
+    trains = not config.keep
+    if trains and "out" in flags and flags.keys() <= NO_TRAINING:
+        if looking and "dataset" not in flags:
+            trains = False
+        elif stored and (looking or "dataset" not in flags):
+            trains = repeats(stored, config)
+            if not trains and not looking:
+                raise data.InputError(f"{out} holds a run of other settings. {CHOICE}")
 
-    if config.keep and "export" not in flags:
-        print(api.table(api.run(config)))
-    elif (untrained and looking) or config.keep:
-        if "export" not in flags:
-            print(api.table(look.look(config)))
-    elif untrained and stored["config"]["dataset"] != config.dataset:
-        raise data.InputError(
-            f"{out} holds a run on {stored['data']['source']}. To go on with it, add "
-            "--resume. To print it, add --rules paper. To replace it, give --dataset"
-        )
-    elif {"export", "out"} <= flags.keys() <= LOOKING | EXPORTING | {"out", "seed"}:
-        raise data.InputError(f"{out} holds no run: train first, then give its --out")
-    else:
+    if trains:
         results = api.run(config, reuse=True)
         print(api.table(results))
-        print(f"\nresults.csv, the reports and the models are in {out}")
-        if "export" not in flags:
-            print(api.how_to_export(out))
         settings = {x: results["config"][x] for x in ("select_by", "labels")}
+        print(f"\n{where_it_is(out, settings, 'export' in flags)}")
         settings |= {x: getattr(config, x) for x in ("device", "plain")}
+    elif "export" not in flags:
+        print(api.table(api.run(config) if config.keep else look.look(config)))
 
     if "export" in flags:
         way = RULES[flags["rule"]] if "rule" in flags else ""
         method = flags.get("method", "")
         print(export.export(out, settings, flags["export"], method, way))
+
+
+def repeats(stored: store.Results, config: Config) -> bool:
+    """Whether these are the settings that trained the folder."""
+    if "model" in stored or stored["config"]["dataset"] != config.dataset:
+        return False
+    return not other_settings(stored, Folder.of(config, {}).config.settings())
+
+
+def where_it_is(out: str, choice: Settings, exporting: bool) -> str:
+    """`choice` is how this command's table chose heads."""
+    first = store.read_results(out)["config"]
+    other = [
+        word for x in choice if choice[x] != first[x] for word in (flag(x), choice[x])
+    ]
+    lines = [f"results.csv, the reports and the models are in {out}"]
+    if other:
+        lines.append("Those files choose heads as the folder's first command did.")
+    if not exporting:
+        lines.append(api.how_to_export(out, *other))
+    return "\n".join(lines)
 
 
 def samples(argv: Sequence[str] | None = None) -> None:

@@ -35,14 +35,26 @@ GRAPHS = "CUDA graphs"
 EQ_4_TO_7 = ["by_head", "full_gradients", "head_gradients", "objective"]
 ASSUMES = {
     BLOCKS: ["Block", "Trunk.__init__", "ViT.__init__"],
-    TRUNK_ONCE: ["ViT.forward"],
-    REPLAY: ["Block.forward", "ViT.__init__", "ViT.forward"],
+    TRUNK_ONCE: ["ViT.forward", "predict"],
+    REPLAY: ["Block.forward", "ViT.__init__", "ViT.forward", "predict"],
     FEW_GRADIENTS: ["Block", "ViT.__init__", "ViT.forward", *EQ_4_TO_7],
-    PAGE: ["Block", "ViT.__init__", "ViT.forward", "prune"],
+    PAGE: ["Block", "ViT.__init__", "ViT.forward", "prune", "predict"],
     GRAPHS: ["Block", "patch_embedding", "Trunk", "ViT", *EQ_4_TO_7]
     + ["cosines", "diversity_loss", "prune", "training"],
 }
 TRUNK = ["Block", "patch_embedding", "Trunk"]  # what cached tokens depend on
+
+# The tool does what these lines do, and skips them. Beside each: where else to edit.
+SKIPPED = {
+    "optimizer = optimizer or adamw(model, recipe)": "the optimizer: edit adamw",
+    "torch.manual_seed(recipe.seed) model = ViT(shape_for(dataset, model)) "
+    "model.to(device)": "how fit builds the model: edit ViT.__init__",
+}
+SKIPPED_BY_EVERY_LAYER = {
+    "l_div = diversity_loss(grads[:recipe.div_batch]) "
+    "return (l_erm + recipe.lam * l_div, l_erm)": "objective's L_Div, with --layers "
+    "all: edit diversity_loss",
+}
 
 
 class Function(NamedTuple):
@@ -87,10 +99,28 @@ def functions_of(text: str) -> list[Function]:
     return list(functions_in(ast.parse(text), compile(text, "", "exec")))
 
 
+def on_disk(module: ModuleType) -> str:
+    return Path(module.__file__ or "").read_text("utf-8")
+
+
+LAST_READ = {module: on_disk(module) for module in (dv, data)}
+
+
+def text_of(module: ModuleType) -> str:
+    """The file is read again only if other code runs now, so it may be saved freely."""
+    if PATCHED in compared(module, LAST_READ[module]).values():
+        LAST_READ[module] = on_disk(module)
+    return LAST_READ[module]
+
+
 def digests(module: ModuleType) -> dict[str, str]:
     """Of each function that runs now. A notebook may hold other code than the file."""
+    return compared(module, text_of(module))
+
+
+def compared(module: ModuleType, text: str) -> dict[str, str]:
     found = {}
-    for function in functions_of(Path(module.__file__ or "").read_text("utf-8")):
+    for function in functions_of(text):
         live: object = module
         for part in function.name.split("."):
             live = getattr(live, part, None)
@@ -119,6 +149,14 @@ def short_cuts(plain: bool = False) -> frozenset[str]:
     if plain:
         return frozenset()
     return frozenset(name for name in ASSUMES if not edited(ASSUMES[name]))
+
+
+def refuse_skipped(every_layer: bool) -> None:
+    text = " ".join(ast.unparse(ast.parse(text_of(dv))).split())
+    skipped = SKIPPED | SKIPPED_BY_EVERY_LAYER if every_layer else SKIPPED
+    for lines, advice in skipped.items():
+        if lines not in text:
+            raise data.InputError(f"The tool would skip your edit to {advice} instead")
 
 
 def stamp(found: dict[str, str | None] | dict[str, str]) -> list[object]:
@@ -166,7 +204,7 @@ def code_digest() -> str:
 
 def assumed() -> dict[str, str]:
     """What tested.json should hold."""
-    return among(ASSUMES[GRAPHS], digests(dv))
+    return among([name for names in ASSUMES.values() for name in names], digests(dv))
 
 
 if __name__ == "__main__":

@@ -222,14 +222,19 @@ def every_layer(
 
 
 def placebo(
-    signs: torch.Generator, model: ViT, images: Tensor, labels: Tensor, recipe: Recipe
+    objective: Objective,
+    signs: torch.Generator,
+    model: ViT,
+    images: Tensor,
+    labels: Tensor,
+    recipe: Recipe,
 ) -> tuple[Tensor, Tensor]:
     """The control for Eq. 7: noise as large as λ L_Div's gradient, in no direction.
 
     Each entry of that gradient on the weights gets a random sign. The term `push` has
     the result as its gradient.
     """
-    total, l_erm = eq_7(model, images, labels, recipe)
+    total, l_erm = objective(model, images, labels, recipe)
     if recipe.lam == 0:
         return total, l_erm
     weights = [weight for weight in model.parameters() if weight.requires_grad]

@@ -23,7 +23,7 @@ from ..settings.presets import enough_steps, for_own_data
 from ..terminal import some
 from . import devices, models, store
 from .describe import described
-from .plan import Images, Method, Penalties, methods
+from .plan import TAKEN, Images, Method, Penalties, methods
 from .store import Results, Run, find_run, model_file, partial_file
 from .training import best_epochs
 
@@ -49,7 +49,7 @@ def as_stored(results: Results, asked: Settings, out: str) -> Config:
     """The settings that a folder was trained with, under the free ones `asked`."""
     if "model" in results:
         only = f"holds only the scores of {results['model']}"
-        raise data.InputError(f"{out} {only}: give --model")
+        raise data.InputError(f"{out} {only}: repeat its command, with --model")
     changed = other_settings(results, asked)
     if changed:
         raise data.InputError(f"{out} was trained with other settings: {some(changed)}")
@@ -58,6 +58,12 @@ def as_stored(results: Results, asked: Settings, out: str) -> Config:
     }
     here = {"out": out, "device": "auto", "jobs": 0, "keep": ""}
     return from_stored(results["config"] | paths | here | asked)
+
+
+def refuse_without_images(results: Results, asked: Settings, out: str) -> None:
+    if results["data"]["in_memory"] and "dataset" not in asked:
+        advice = "give them again, as in run(config, dataset=...)"
+        raise data.InputError(f"{out} had its images from Python: {advice}")
 
 
 def with_data(config: Config, dataset: data.Dataset | None) -> Config:
@@ -81,6 +87,8 @@ def changes(run: Run, config: Config, images: Images) -> list[str]:
     then = run.get("made_with")
     if not then:
         return ["the release"]
+    if "always plain" in then:
+        config = replace(config, plain=True)
     now = images.made_with(config_of(run, config, len(images.first.classes)))
     return [name for name in now if then[name] != now[name]]
 
@@ -95,7 +103,6 @@ class Folder:
     step_bytes: int
     resume: bool
     results: Results = field(default_factory=Results)
-    changed: bool = False  # since it was opened
 
     @staticmethod
     def of(
@@ -113,6 +120,7 @@ class Folder:
         stored = store.stored(Path(config.out).expanduser())
         resume = resume and bool(stored)
         if resume:
+            refuse_without_images(stored, config.asked(), config.out)
             config = as_stored(stored, config.asked(), config.out)
         methods(config, own)
 
@@ -184,6 +192,12 @@ class Folder:
                 results["config"][name] = value
         titles = {job.name: job.title for job in jobs if job.name != "ceiling"}
         results["methods"] = list(titles)
+        if self.resume and not self.own:  # a user's penalties stay, if they are done
+            seeds = self.config.each_seed
+            for name in kept.get("methods", []):
+                done = all(find_run(kept, seed, name) for seed in seeds)
+                if done and name not in (*TAKEN, *titles):
+                    results["methods"].append(name)
         results["titles"] = kept["titles"] | titles
         results["files"] = sorted({*kept["files"], *needed})
         results["warnings"] = warnings + results["warnings"]
@@ -195,8 +209,9 @@ class Folder:
         results["runs"].sort(key=lambda run: (run["seed"], order.index(run["method"])))
         results["ceilings"].sort(key=lambda run: run["seed"])
         if files.text_digest(results) != files.text_digest(before):
+            for name in store.REPORTS:  # which would show what is no longer so
+                files.move(self.out / name, None)
             store.write_results(self.out, results)
-            self.changed = True
 
     def outdated(self, stored: Results, reuse: bool) -> tuple[str, list[str]]:
         """Why the stored models are trained anew, or what the table must say."""

@@ -89,6 +89,7 @@ def save_model(path: Path, model: ViT, config: Config) -> None:
     store.write_checkpoint(path, weights=weights, classes=model.classes, **about)
 
 
+@torch.inference_mode(False)  # or autograd could never use its weights
 def load_model(path: str | Path) -> LoadedViT:
     """A model that we saved or exported, or the paper's authors did. On the CPU."""
     path = Path(path).expanduser()

@@ -64,7 +64,7 @@ def lacking(folders: list[Folder]) -> tuple[list[Job], int]:
 
 
 def train(folders: list[Folder]) -> None:
-    """The folders must be `opened`."""
+    """The folders must be `opened`. One whose loss turns NaN does not stop others."""
     jobs, reused = lacking(folders)
     print(f"Reusing {reused} stored runs, and training {len(jobs)}.", file=sys.stderr)
     if jobs and not all(folder.config.plain for folder in folders):
@@ -83,10 +83,12 @@ def train(folders: list[Folder]) -> None:
             at_a_time = devices.jobs_for(group[0].home.config, needed, len(group))
             counted: dict[int, int] = defaultdict(int)
             try:
-                train_group(group, 1 if own else at_a_time, cores, bar, counted)
+                train_group(
+                    group, 1 if own else at_a_time, cores, bar, counted, folders
+                )
             except threads.Drawn:  # nothing of the epochs that drew has been kept
                 note("training draws random numbers, so models train one at a time")
-                train_group(group, 1, cores, bar, counted)
+                train_group(group, 1, cores, bar, counted, folders)
 
 
 def say_what_is_plain(on_cuda: bool) -> None:
@@ -99,11 +101,18 @@ def say_what_is_plain(on_cuda: bool) -> None:
 
 
 def train_group(
-    jobs: list[Job], at_a_time: int, cores: int, bar: tqdm, counted: dict[int, int]
+    jobs: list[Job],
+    at_a_time: int,
+    cores: int,
+    bar: tqdm,
+    counted: dict[int, int],
+    folders: list[Folder],
 ) -> None:
     """`counted` are the epochs of each job that the bar shows already."""
 
-    def task(job: Job, stop_here: Callable[[], None]) -> tuple[Job, Run]:
+    def task(job: Job, stop_here: Callable[[], None]) -> tuple[Job, Run | str]:
+        """With the model's record, or with why it has none."""
+
         def tick(epochs: int) -> None:
             stop_here()
             bar.update(epochs - counted[id(job)])
@@ -117,7 +126,7 @@ def train_group(
         except FloatingPointError:
             failed = f"Seed {method.config.seed}, {method.title}: the loss turned NaN"
             advice = f"Try a lower --lr than {method.config.lr:g}, or a lower --lam"
-            raise FloatingPointError(f"{failed}. {advice}") from None
+            return job, f"{failed}. {advice}"
         file = model_file(home.out, *method.key)
         models.save_model(file, training.model, method.config)
         bar.update(method.config.epochs - counted[id(job)])
@@ -127,5 +136,18 @@ def train_group(
     ended = threads.side_by_side(tasks, at_a_time, cores, jobs[0].home.device)
     with closing(ended):
         for job, run in ended:
+            if isinstance(run, str):
+                give_up(job, run, folders)
+                continue
             for folder in job.folders:
                 folder.add(run, model_file(job.home.out, *job.method.key))
+
+
+def give_up(job: Job, why: str, folders: list[Folder]) -> None:
+    """On a whole cell, since the mean of its other seeds would flatter it."""
+    if all(x in job.folders or store.diverged(x.results) for x in folders):
+        raise FloatingPointError(why)
+    for folder in job.folders:
+        if not store.diverged(folder.results):
+            folder.results["warnings"].append(f"{store.DIVERGED}. {why}.")
+            folder.save()

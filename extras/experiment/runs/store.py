@@ -30,6 +30,8 @@ from . import upgrades
 VERSION = 1  # of checkpoints and exports
 RESULTS_VERSION = 3
 RESULTS = "results.json"
+SWEEP = "sweep.json"
+DIVERGED = "LEFT OUT"
 REPORTS = ["results.csv", "report.png", "report.html"]
 
 
@@ -98,6 +100,11 @@ def find_run(results: Results, seed: int, method: str) -> Run:
     return Run()
 
 
+def diverged(results: Results) -> bool:
+    """Of a sweep's cell."""
+    return any(text.startswith(DIVERGED) for text in results.get("warnings", []))
+
+
 def seeds_of(results: Results) -> range:
     """Those that its table shows."""
     first = results["config"]["seed"]
@@ -145,6 +152,8 @@ def read_results(out: str | Path) -> Results:
 
 def stored(out: Path) -> Results:
     """What the folder holds, which may be nothing."""
+    if (out / SWEEP).exists():
+        raise data.InputError(f"{out} holds a sweep: give a cell's folder as --out")
     return read_results(out) if (out / RESULTS).exists() else Results()
 
 

@@ -17,12 +17,13 @@ from ..settings.config import FREE, MACHINE, Config, Settings
 from ..settings.presets import configure, word
 from . import store, upgrades
 from .folder import Folder, with_data
-from .plan import Images, Penalties
+from .plan import TITLES, Images, Penalties
 from .store import Results
 
 VERSION = 2
 MAX_CELLS = 200
-FILES = ["sweep.json", "results.csv", "sweep.png"]
+FILES = [store.SWEEP, "results.csv", "sweep.png"]
+INSTEAD = {"loss": "--loss eq6,placebo", "seed": "--seeds 5", "seeds": "--seeds 5"}
 Grid = Mapping[str, Iterable[Any]]
 
 
@@ -40,8 +41,9 @@ class Record(TypedDict):
 class Sweep:
     out: Path
     names: list[str]  # the settings that vary
-    cells: list[Results]
+    cells: list[Results]  # but those in which a loss turned NaN
     records: list[Record]
+    warnings: list[str]
 
 
 def folders_for(
@@ -56,6 +58,8 @@ def folders_for(
         raise data.InputError('A sweep needs a grid, such as {"lr": [1e-3, 1e-2]}')
     values = {}
     for name, given in grid.items():
+        if name in INSTEAD:
+            raise data.InputError(f"{name} cannot be swept: give {INSTEAD[name]}")
         if name in FREE - {"dataset"}:
             raise data.InputError(f"{name} changes no model, so it cannot be swept")
         if isinstance(given, str) or not isinstance(given, Iterable):
@@ -81,8 +85,10 @@ def folders_for(
         idle = MACHINE | {"seed", "seeds", "resume", "retrain", "rules"}
         cells.append({x: cell[x] for x in cell if x not in idle})
 
-    if (out / FILES[0]).exists():
-        read(out / FILES[0])  # which refuses another program's
+    if (out / store.SWEEP).exists():
+        read(out / store.SWEEP)  # which refuses another program's
+    elif store.stored(out):
+        raise data.InputError(f"{out} holds a single run: give another --out")
     else:
         store.refuse_others(out, FILES, own=[])
     models = {job.identity() for folder in folders for job in folder.jobs()}
@@ -94,7 +100,7 @@ def was_stopped(folders: list[Folder]) -> bool:
     """Whether a cell was begun, and lacks a model of its last command."""
     for folder in folders:
         results = store.stored(folder.out)
-        for method in results.get("methods", []):
+        for method in [] if store.diverged(results) else results.get("methods", []):
             seeds = store.seeds_of(results)
             if not all(store.find_run(results, seed, method) for seed in seeds):
                 return True
@@ -131,7 +137,11 @@ def records_of(results: Results, settings: Settings) -> list[Record]:
     methods = [*results["methods"], "ceiling"]
     seeds = store.seeds_of(results)
     runs = [store.find_run(results, seed, name) for seed in seeds for name in methods]
-    return [record_of(run, settings, results["data"]["source"]) for run in runs if run]
+    records = [record_of(x, settings, results["data"]["source"]) for x in runs if x]
+    for record in records:
+        if record["method"] not in TITLES:
+            record["method"] = results["titles"][record["method"]]
+    return records
 
 
 def read(path: Path) -> list[Record]:
@@ -144,6 +154,22 @@ def read(path: Path) -> list[Record]:
         return stored["runs"]
 
 
-def write(path: Path, records: Iterable[Record]) -> None:
+def write(path: Path, records: Iterable[Record], warnings: Iterable[str] = ()) -> None:
+    head = f'"version":{VERSION},"warnings":{json.dumps(list(warnings))}'
     lines = ",\n".join(json.dumps(x, separators=(",", ":")) for x in records)
-    files.write(path, f'{{"version":{VERSION},"runs":[\n{lines}\n]}}\n'.encode())
+    files.write(path, f'{{{head},"runs":[\n{lines}\n]}}\n'.encode())
+
+
+def stored_sweep(out: Path) -> Sweep:
+    records = read(out / store.SWEEP)
+    warnings = json.loads((out / store.SWEEP).read_bytes()).get("warnings", [])
+    return Sweep(out, [], [], records, warnings)
+
+
+def store_sweep(found: Sweep) -> None:
+    """An earlier sweep's files go aside, unless this one has all of its models."""
+    file = found.out / store.SWEEP
+    records = json.loads(json.dumps(found.records))
+    if file.exists() and any(record not in records for record in read(file)):
+        store.set_aside(found.out, {"files": FILES}, "The folder held another sweep")
+    write(file, found.records, found.warnings)

@@ -154,7 +154,7 @@ class Training:
         config, loss = self.config, self.method.loss
         if self.method.own and loss and loss.takes_batch:  # which shows it the model
             config = replace(config, plain=True)
-            self.made_with["the precision"] = devices.precision(config)
+            self.made_with |= {"the precision": "float32", "always plain": "yes"}
         return models.for_tool(model, config, pretrained=backbone is not None)
 
     def resume(self, saved: dict[str, Any]) -> None:
@@ -179,10 +179,10 @@ class Training:
         objective: losses.Objective = losses.eq_7
         if method.loss:
             objective = partial(losses.penalised, method.loss)
-        elif method.name == "placebo":
-            objective = partial(losses.placebo, self.signs)
         elif self.config.layers == "all" and self.config.lam:
             objective = losses.every_layer
+        if method.name == "placebo":
+            objective = partial(losses.placebo, objective, self.signs)
         if self.device.type == "cuda" and blocks.takes(self.model, edits.GRAPHS):
             objective = Graphed(objective, self.signs)
             cleanup.callback(objective.close)

@@ -28,6 +28,7 @@ def results_1_to_2(results: Json) -> None:
                 for epoch in run["history"]:
                     epoch.setdefault("leading", {})
                 run["history"][best["epoch"] - 1]["leading"][way] = best
+    results["files"] = ["report.png"]  # it wrote no page
     results["version"] = 2
 
 
@@ -48,7 +49,7 @@ def results_2_to_3(results: Json) -> None:
     methods = results["methods"] + (["ceiling"] if config.get("ceiling") else [])
     for seed in range(config["seed"], config["seed"] + config["seeds"]):
         models |= {(seed, method) for method in methods}
-    results["files"] = ["report.png", "report.html"]
+    results.setdefault("files", ["report.png", "report.html"])
     results["files"] += [f"heads-{method}.png" for method in results["methods"]]
     if "model" not in results:
         for seed, method in sorted(models):

@@ -169,7 +169,12 @@ def test_the_placebo_is_l_divs_gradient_with_random_signs():
 
     def noise(seed):
         signs = torch.Generator().manual_seed(seed)
-        return gradient(losses.placebo(signs, model, images, labels, recipe)[0]) - erm
+        return (
+            gradient(
+                losses.placebo(losses.eq_7, signs, model, images, labels, recipe)[0]
+            )
+            - erm
+        )
 
     erm = gradient(dv.objective(model, images, labels, recipe)[1])
     real = gradient(dv.objective(model, images, labels, recipe)[0]) - erm

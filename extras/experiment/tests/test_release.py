@@ -166,3 +166,16 @@ def test_the_released_flags_and_documented_names_are_there():
     documented += " Loss load_model draw_method"
     documented += " Dataset Split load load_image draw_groups InputError"
     assert all(callable(names[name]) for name in documented.split())
+
+
+def test_a_page_in_a_folder_of_version_1_is_the_users_own():
+    Path("release-2/folder/report.html").write_text("mine")
+    with pytest.raises(SystemExit, match="holds report.html, which no run of ours"):
+        dv.main(["--resume", *flags(out="release-2/folder", dataset="pictures")])
+
+
+def test_a_model_that_is_loaded_for_inference_has_head_gradients():
+    with torch.inference_mode():
+        model = dv.load_model("release-2/folder/seed0-div.pt")
+        images = torch.rand(2, 3, *model.config.image_size)
+        assert dv.head_gradients(model, images)[1].any()

@@ -294,3 +294,11 @@ def test_a_scanners_brief_hold_on_a_file_ends_nothing(command, monkeypatch):
     monkeypatch.setattr(files.os, "replace", held_at_first(files.os.replace))
     monkeypatch.setattr(Path, "unlink", held_at_first(Path.unlink))
     assert numbers(command(jobs=1)) == expected and attempts
+
+
+def test_a_penalty_that_sees_the_model_does_not_outdate_its_folder(tiny, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    config = dv.configure(**tiny, loss="none")
+    own = {"mine": lambda grads, batch: grads.abs().mean()}
+    dv.run(config, losses=own)
+    assert "RESUMED" not in dv.table(dv.run(config, losses=own, resume=True))

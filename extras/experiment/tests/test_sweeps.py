@@ -106,7 +106,8 @@ def test_a_run_writes_the_same_csv_with_names_as_text(folder, tmp_path):
         ({"lr": []}, "1 to 200 cells"),
         ({"lr": range(20), "lam": range(20)}, "not 400"),
         ({"lr": [0.1, 1e-1]}, "twice"),
-        ({"seed": [0, 1]}, "changes no model"),
+        ({"seed": [0, 1]}, "give --seeds"),
+        ({"labels": [4, 8]}, "changes no model"),
         ({"rate": [1]}, "no setting 'rate'"),
         ({"heads": [2, 0]}, "heads must be"),
     ],
@@ -130,3 +131,31 @@ def test_a_sweep_leaves_a_run_or_a_users_file_in_its_folder_alone(tiny):
     with pytest.raises(SystemExit, match="holds results.csv"):
         dv.main([*GRID, *flags(**tiny)])
     assert contents(tiny["out"]) == {"results.csv": b"mine"}
+
+
+def test_a_cell_that_diverges_is_named_and_the_others_finish(tiny):
+    found = dv.sweep(dv.configure(**tiny), {"lr": [1e-3, 1e30, 1e-2]})
+    assert [cell["config"]["lr"] for cell in found.cells] == [1e-3, 1e-2]
+    for text in (dv.table(found), dv.table(tiny["out"])):
+        assert "In lr1e+30: LEFT OUT. Seed 0" in text and "lr=1e+30" not in text
+    with pytest.raises(FloatingPointError):
+        dv.sweep(dv.configure(**tiny), {"lr": [1e30, 1e31]})
+
+
+def test_another_sweep_puts_the_first_ones_files_aside(tiny):
+    def swept(words):
+        dv.main(["--sweep", words, *flags(loss="none", **tiny)])
+
+    swept("heads=2")
+    swept("heads=2,4")
+    first = contents(tiny["out"])
+    swept("lr=0.1")
+    assert contents(tiny["out"] / "old-1") == first
+    with pytest.raises(SystemExit, match="holds a sweep: give a cell"):
+        dv.main(flags(out=tiny["out"], rules="all"))
+
+
+def test_the_placebo_scrambles_the_gradient_that_div_has(tiny):
+    config = dv.configure(**tiny | {"depth": 2}, loss="eq6,placebo", lam=4)
+    last, every = map(numbers, dv.sweep(config, {"layers": ["last", "all"]}).cells)
+    assert [a == b for a, b in zip(last, every, strict=True)] == [True, False, False]

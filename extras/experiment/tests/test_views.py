@@ -10,6 +10,7 @@ import torch
 import data
 import diversevit as dv
 from extras.experiment.runs import store, training
+from extras.experiment.settings import presets
 from extras.experiment.tests.helpers import (
     TINY,
     contents,
@@ -19,7 +20,7 @@ from extras.experiment.tests.helpers import (
     stop_after,
     without,
 )
-from extras.experiment.views import advice
+from extras.experiment.views import advice, reports
 
 LEARNS = {"image_size": 8, "epochs": 30, "lr": 0.02, "batch_size": 6, "data": "cache"}
 
@@ -54,6 +55,8 @@ def file_scores(printed):
         "--rules all",
         "--select-by worst-group",
         "--export x.pt --jobs 1",
+        "--export x.pt --dataset pets",
+        "--select-by worst-group --dataset other",
         "--export x.pt --threads 1 --no-bfloat16 --seeds 1 --rules all",
         "--export x.pt --keep 1,2 --select-by worst-group --plain",
     ],
@@ -66,9 +69,50 @@ def test_a_view_trains_moves_and_rewrites_nothing(pets, folder, words, monkeypat
     assert contents(Path("out")) == before and not list(Path("out").glob("old-*"))
 
 
-def test_no_flag_that_says_nothing_of_training_sets_a_run_aside(pets):
-    with pytest.raises(SystemExit, match="out holds a run on pets"):
-        dv.main(flags(out="out", jobs=1))
+@pytest.mark.parametrize("words", ["--jobs 1", "--device cpu", "--best-epoch"])
+def test_no_flag_that_says_nothing_of_training_sets_a_run_aside(words, no_pictures):
+    dv.main(flags(out="out", seeds=1, tuned_lr=0, **TINY | {"batch_size": 2000}))
+    with pytest.raises(SystemExit, match="out holds a run of other settings"):
+        dv.main(["--out", "out", *words.split()])
+    with pytest.raises(SystemExit, match="typo holds no run"):
+        dv.main(["--out", "typo", "--export", "x.pt", *words.split()])
+
+
+def test_a_first_command_that_names_no_recipe_goes_on_when_repeated(
+    folder, monkeypatch
+):
+    monkeypatch.setattr(presets, "LEAST_STEPS", 1)
+    monkeypatch.setattr(dv, "QUICK_RECIPE", dv.Recipe(epochs=1))
+    words = flags(dataset=folder, out="out", data="cache", jobs=1, export="p.pt")
+    with stop_after(monkeypatch, "seed0-div.partial.pt"):
+        dv.main(words)
+    dv.main(words)
+    assert Path("p.pt").exists() and not Path("out/old-1").exists()
+
+
+def test_the_printed_export_chooses_as_the_printed_table(command, capsys):
+    command()
+    command(select_by="worst-group")
+    assert "--select-by worst-group --export" in capsys.readouterr().out
+
+
+def test_resume_keeps_ones_own_loss_in_the_reports(folder):
+    config = dv.configure(dataset=folder, out="out", image_size=8, data="cache", **TINY)
+    dv.run(config, losses={"mine": lambda grads: grads.abs().mean()})
+    Path("out/results.csv").unlink()
+    dv.main(["--out", "out", "--resume"])
+    assert "mine + Sel" in Path("out/results.csv").read_text("utf-8")
+
+
+def test_no_report_outlives_the_results_that_it_shows(folder, monkeypatch):
+    words = flags(dataset=folder, out="out", image_size=8, data="cache", **TINY)
+    dv.main(words)
+    one_seed = Path("out/results.csv").read_text("utf-8").count("\n") - 1
+    with monkeypatch.context() as patch:
+        patch.setattr(reports, "write_reports", lambda *_: None)  # as after a stop
+        dv.main([*words, "--seeds", "2"])
+    dv.main([*words, "--seeds", "2"])
+    assert Path("out/results.csv").read_text("utf-8").count("\n") == 2 * one_seed + 1
 
 
 def test_the_training_command_with_another_way_to_choose_is_a_view(tiny):
@@ -217,6 +261,8 @@ def test_images_from_python_are_scored_only_when_they_are_given_again(no_picture
     dv.run(dv.configure(out="out", **TINY), dataset=dataset)
     with pytest.raises(data.InputError, match="give them again"):
         dv.run(dv.configure(out="out", keep=1))
+    with pytest.raises(SystemExit, match="give them again"):
+        dv.main(["--out", "out", "--resume"])
     found = dv.run(dv.configure(out="out", keep=1), dataset=dataset)
     logits = dv.load_model("out/seed0-erm.pt")(dataset.test.batch(slice(None)), [1])
     assert found["runs"][0]["rows"]["chosen"]["test"] == dataset.test.accuracy(logits)

@@ -9,7 +9,7 @@ from diversevit import data
 from ..methods.scores import Scores
 from ..runs import devices, models, store, training
 from ..runs.describe import described
-from ..runs.folder import as_stored, changes, with_data
+from ..runs.folder import as_stored, changes, refuse_without_images, with_data
 from ..runs.given import images_for
 from ..runs.plan import Images
 from ..runs.store import Results, Run, find_run, model_file
@@ -20,7 +20,7 @@ def read(out: str, asked: Settings) -> tuple[Results, Config]:
     """A folder's results and its settings, under those `asked`."""
     results = store.stored(Path(out).expanduser())
     if not results:
-        raise data.InputError(f"{out} holds no run: train first, then give its --out")
+        raise data.InputError(f"{out} holds no run: train first, naming a --dataset")
     # How the models were trained says nothing of how they are to be scored.
     scoring = {"plain": asked.get("plain", False), "bfloat16": False}
     asked = {name: value for name, value in asked.items() if name not in scoring}
@@ -116,9 +116,7 @@ def look(config: Config, dataset: data.Dataset | None = None) -> Results:
         raise data.InputError(f"{problem}: train it with that")
     images = None
     if "dataset" in asked or needs_scoring(results, config):
-        if results["data"]["in_memory"] and "dataset" not in asked:
-            advice = "give them again, as in run(config, dataset=...)"
-            raise data.InputError(f"{config.out} had its images from Python: {advice}")
+        refuse_without_images(results, asked, config.out)
         images = load_images(runs, config, dataset)
         described(config, images)  # which refuses what cannot be chosen by
     results = shown(results, config, images)

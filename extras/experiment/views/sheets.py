@@ -14,9 +14,10 @@ from diversevit import data
 
 from .. import files
 from ..inputs import images, listing
+from ..methods.judge import Judge, at_once
 from ..runs import given, models
 from ..runs.store import Results, find_run, seeds_of
-from ..settings.config import MACHINE, Config
+from ..settings.config import MACHINE, MODEL, Config
 from ..terminal import as_text, refuse
 from . import table
 
@@ -47,6 +48,10 @@ def rows_of(results: Results, first: Sequence[str] = ()) -> list[dict[str, objec
     """One for each method, seed and rule. The settings `first` lead the columns."""
     config = results["config"]
     settings = {name: config[name] for name in config if name not in NO_COLUMNS}
+    if "model" in results:  # whose recipe we do not know
+        settings = {name: settings[name] for name in ("dataset", "select_by", "labels")}
+    elif config["backbone"]:  # which has a shape of its own
+        settings = {name: settings[name] for name in settings if name not in MODEL}
     for name in ("dataset", "backbone"):
         if name in results.get("paths", {}):
             settings[name] = Path(results["paths"][name]).name
@@ -69,7 +74,6 @@ def rows_of(results: Results, first: Sequence[str] = ()) -> list[dict[str, objec
     return rows
 
 
-@torch.no_grad()
 def predict(model_path: Path, folder: Path, path: Path, config: Config) -> str:
     """Write a row for each image below the folder, and then name the unreadable."""
     files.refuse_existing(path)
@@ -94,8 +98,11 @@ def predict(model_path: Path, folder: Path, path: Path, config: Config) -> str:
         problems += [str(error) for error in chunk if not isinstance(error, Tensor)]
         if not read:
             continue
-        batch = torch.stack(list(read.values())).to(dv.device_of(model)) / 255
-        for file, chances in zip(read, model(batch, keep).softmax(dim=1), strict=True):
+        unlabelled = data.Split(
+            torch.stack(list(read.values())), torch.zeros(len(read))
+        )
+        logits = dv.predict(model, Judge.of(unlabelled, at_once=at_once(model)), keep)
+        for file, chances in zip(read, logits.softmax(dim=1), strict=True):
             name = file.relative_to(folder).as_posix()
             label = model.classes[chances.argmax()]
             chance = f"{chances.max():.4f}"

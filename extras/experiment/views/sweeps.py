@@ -13,6 +13,7 @@ from diversevit import data
 from ..runs.plan import TITLES
 from ..runs.sweep import Record
 from ..settings.config import Settings
+from ..terminal import some
 from .table import OURS, WAYS
 
 PAPER = ("all", "head")
@@ -135,6 +136,15 @@ def best_cells(records: list[Record]) -> str:
             ranked.append((score, f"{row_name(method, way)}, in {cell}"))
     _, winner = max(ranked, key=lambda pair: pair[0])
     return f"{data.aligned(lines)}\nThe best on validation images: {winner}."
+
+
+def cautions(of_cells: dict[str, list[str]]) -> list[str]:
+    """Each once, and with the names of its cells unless they all have it."""
+    found = []
+    for text in dict.fromkeys(text for own in of_cells.values() for text in own):
+        names = [name for name, own in of_cells.items() if text in own]
+        found.append(text if names == list(of_cells) else f"In {some(names)}: {text}")
+    return found
 
 
 def draw(records: list[Record], along: str, rows: Sequence[str] = ()) -> Figure:

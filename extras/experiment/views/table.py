@@ -155,8 +155,8 @@ def legend(results: Results) -> list[str]:
     config, shown = results["config"], columns(results)
     same = {
         "reweighted": "the test groups' accuracies, weighted by their training sizes",
-        "fresh images": f"the shortcut holds in {100 * config['correlation']:g}%, "
-        "as in training",
+        "fresh images": f"the shortcut holds in {100 * config['correlation']:g}%"
+        + ("" if "model" in results else ", as in training"),
         "given images": "the plain mean over id_test",
     }
     meanings = {
