@@ -578,10 +578,9 @@ __all__ = ["ViT", "ViTConfig", "Recipe", "data", "table_1"]
 __all__ += ["head_gradients", "diversity_loss", "prune"]
 if data.HAS_TOOL:
     __all__ += TOOL
-if TYPE_CHECKING:  # in a clone, and when installed
-    from diversevit.extras.experiment.api import *  # noqa: F403
-
-    from extras.experiment.api import *  # noqa: F403
+if TYPE_CHECKING:  # where an editor finds these names: in a clone, or when installed
+    from extras.experiment.api import *  # noqa: F403, I001
+    from diversevit.extras.experiment.api import *  # type: ignore  # noqa: F403
 
 
 def __getattr__(name: str) -> Any:
