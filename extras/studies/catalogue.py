@@ -11,7 +11,8 @@ STORED = Path(__file__).parents[2] / "docs/results"
 REAL = dict(dataset="mnist-cifar")
 STRONG = dict(dataset="shapes", preset="strong", loss="eq6,on-data,scores")
 SAME_TIME = STRONG | dict(lr=2e-3, div_batch=10, epochs=24, loss="none")  # ERM's best
-LONG = STRONG | REAL | dict(epochs=120, loss="on-data")
+STRONG_REAL = STRONG | REAL | dict(loss="on-data,scores")
+LONG = STRONG_REAL | dict(epochs=120, loss="on-data")
 COMPLETE = REAL | dict(preset="complete")
 MIXED = COMPLETE | dict(dataset="shapes", depth=2)
 BIRDS = dict(dataset="waterbirds", loss="eq6,on-data")
@@ -25,8 +26,8 @@ STUDIES = {
     "paper-100": paper.AS_PUBLISHED,
     "quick": Study([Part(REAL, range(10))], probe=probes.with_fewer_labels),
     "strong": Study(
-        [Part(x, range(10)) for x in (STRONG, SAME_TIME, STRONG | REAL)]
-        + [Part(LONG, range(5))]
+        [Part(x, range(10)) for x in (STRONG, SAME_TIME, STRONG_REAL)]
+        + [Part(LONG, range(3))]
     ),
     "complete": Study([Part(x, range(5)) for x in (COMPLETE, MIXED)]),
     "waterbirds": Study([Part(BIRDS, range(5))], probe=probes.with_fewer_labels),
