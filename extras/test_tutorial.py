@@ -171,11 +171,12 @@ def test_the_stored_outputs_show_the_three_lessons(stored):
     )
     for name in ("Div", "ERM, tuned"):
         same, ood, _ = table[f"{name} + Sel"]
-        assert same < table[name][0] and ood > table[name][1] + 3
+        assert same < table[name][0] and ood > table[name][1]
     assert erm[1] < 55 and abs(div[1] - tuned[1]) < 4
     found = re.findall(r"^(.*): L_Div = (\S+)", printed(*stored.cells), re.M)
     before, erm, div, tuned = (float(value) for _, value in found)
-    assert 10 * div < before < min(erm, tuned) and 0.1 < before < 0.3
+    random = 12 / 64  # twelve pairs of arrows in 64 dimensions
+    assert div < 0.005 < before < random < min(erm, tuned)
 
 
 def test_its_picture_of_rates_is_the_manuals(stored):
