@@ -57,9 +57,8 @@ class ViTConfig:
     residual: bool = False  # around the last attention: a path that pruning cannot cut
 
     def __post_init__(self) -> None:
-        data.check_whole(
-            1, vars(self), "patch_size", "dim", "depth", "heads", "head_dim"
-        )
+        data.check_whole(1, vars(self), "patch_size", "dim", "depth")
+        data.check_whole(1, vars(self), "heads", "head_dim")
         data.check_whole(0, vars(self), "mlp_dim")
 
     def filled_in(self) -> "ViTConfig":
@@ -300,9 +299,8 @@ class Recipe:
         data.check_whole(0, vars(self), "seed")
         data.check_whole(1, vars(self), "epochs", "div_batch")
         data.check_whole(2, vars(self), "batch_size")  # for batch norm
-        data.check_up_to(
-            math.inf, vars(self), "lr", "decay", "warmup", "lam", "tuned_lr"
-        )
+        data.check_up_to(math.inf, vars(self), "lr", "tuned_lr", "warmup")
+        data.check_up_to(math.inf, vars(self), "decay", "lam")
         data.check_up_to(1, vars(self), "div_until")
         learning_rate(self, done=0)  # which names an unknown schedule
 
@@ -412,10 +410,8 @@ def select_heads(alone: list[Tensor], val: data.Split) -> list[int]:
 def shape_for(dataset: data.Dataset, shape: ViTConfig) -> ViTConfig:
     """The same model, for these images and classes."""
     _, channels, height, width = dataset.train.batch(slice(1)).shape
-    classes = len(dataset.classes)
-    return replace(
-        shape, image_size=(height, width), channels=channels, classes=classes
-    )
+    size, classes = (height, width), len(dataset.classes)
+    return replace(shape, image_size=size, channels=channels, classes=classes)
 
 
 def fit(
