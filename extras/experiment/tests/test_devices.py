@@ -60,7 +60,7 @@ def test_the_loss_is_read_once_an_epoch(monkeypatch):
         read = getattr(torch.Tensor, name)
         spy = lambda x, read=read: reads.append(x.is_floating_point()) or read(x)  # noqa: E731
         monkeypatch.setattr(torch.Tensor, name, spy)
-    list(dv.training(model.float(), split, dv.Recipe(epochs=3, batch_size=1)))
+    list(dv.training(model.float(), split, dv.Recipe(epochs=3, batch_size=2)))
     assert sum(reads) == 3
 
 
