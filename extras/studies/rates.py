@@ -17,6 +17,9 @@ there beat the shortcut with all heads.
    A head's lean is its test accuracy on the real cue, minus that on the shortcut. A
    model's specialisation is its highest lean minus its lowest. Div minus ERM, at each
    rate at which both have a mean validation accuracy of 65% or more with Sel.
+
+Added after those runs: six blocks at a second rate, since the placebo trails Div at the
+first one with two blocks too.
 """
 
 import statistics
@@ -32,7 +35,8 @@ RATE = MINI_RECIPE.lr
 RATES = [3e-4, 1e-3, 2.5e-3, RATE, 1.5e-2]
 SEEDS = {"shapes": range(10), "mnist-cifar": range(5)}
 DECIDES = {"shapes": "all", "mnist-cifar": "head"}
-SIX_BLOCKS: Settings = dict(depth=6, head_dim=64, lr=1e-3, lam=6.25, div_batch=32)
+SIX_BLOCKS: Settings = dict(depth=6, head_dim=64, lam=6.25, div_batch=32)
+DEEP_RATES = [1e-3, 2.5e-3]
 
 
 def on(dataset: str, **more: object) -> Settings:
@@ -52,8 +56,8 @@ def early(dataset: str) -> Cell:
     return Cell(on(dataset, div_until=0.2), "div", DECIDES[dataset])
 
 
-def deep(method: str) -> Cell:
-    return Cell(on("shapes", **SIX_BLOCKS), method)
+def deep(method: str, rate: float) -> Cell:
+    return Cell(on("shapes", **SIX_BLOCKS, lr=rate), method)
 
 
 def specialisation(records: list[Record], cell: Cell) -> dict[int, float]:
@@ -79,6 +83,9 @@ for name, seeds in SEEDS.items():
     others = {sweeps.title(x): at(name, x) for x in ("erm", "erm-warmup", "placebo")}
     for label, other in (others | {"Div in the first fifth": early(name)}).items():
         PAIRS.append((f"{name}: (Div) - ({label})", at(name, "div"), other))
-PARTS.append(Part(on("shapes", **SIX_BLOCKS, loss="eq6,placebo"), SEEDS["shapes"]))
-PAIRS.append(("six blocks: (Div) - (placebo)", deep("div"), deep("placebo")))
+for rate in DEEP_RATES:
+    settings = on("shapes", **SIX_BLOCKS, lr=rate, loss="eq6,placebo")
+    PARTS.append(Part(settings, SEEDS["shapes"]))
+    label = f"six blocks at {rate}: (Div) - (placebo)"
+    PAIRS.append((label, deep("div", rate), deep("placebo", rate)))
 STUDY = Study(PARTS, tuple(PAIRS), also=("heads.robust", "heads.spurious", "l_div"))

@@ -123,13 +123,13 @@ def rescue():
 
 
 def deep():
-    erm, div, placebo = [
-        values("rates", rates.deep(x)) for x in ("erm", "div", "placebo")
-    ]
-    return (
-        f"On `shapes`, ERM has {spread(erm)}, the placebo {spread(placebo)} and Div "
-        f"{spread(div)}. Div leads the placebo by {lead(div, placebo)}."
-    )
+    lines = []
+    for rate in rates.DEEP_RATES:
+        three = [
+            values("rates", rates.deep(x, rate)) for x in ("erm", "placebo", "div")
+        ]
+        lines.append([rate, *map(spread, three), lead(three[2], three[1])])
+    return table(["rate", "ERM", "placebo", "Div", "Div - placebo"], *lines)
 
 
 def at_best(dataset, method, way):
