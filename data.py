@@ -370,7 +370,9 @@ def table(runs: dict[str, list[Run]], rates: dict[str, float]) -> str:
             lines.append([name, f"{rates[method]:g}", *cells])
             ood[name] = [row["ood"] for row in rows]
 
-    pairs = [("Div", method) for method in runs if "Div" in runs and method != "Div"]
+    pairs = []
+    if "Div" in runs:
+        pairs += [("Div", method) for method in runs if method != "Div"]
     pairs += [(f"{method} + Sel", method) for method in runs]
     gains = [["difference in OOD", "mean", "seeds above 0"]]
     for above, below in pairs:
@@ -395,7 +397,8 @@ def draw_curves(axes: Sequence[Axes], histories: dict[str, list[Any]]) -> None:
     for axis, (key, title) in zip(axes, titles.items(), strict=True):
         for i, (method, history) in enumerate(histories.items()):
             values = [epoch[key] for epoch in history]
-            axis.plot(range(1, len(values) + 1), values, f"C{7 + i}.-", label=method)
+            style = f"C{7 + i}.-"  # colours that the bars of Figure 2 do not have
+            axis.plot(range(1, len(values) + 1), values, style, label=method)
         axis.set(title=title, xlabel="epoch")
         axis.locator_params("x", integer=True)
     axes[0].legend()

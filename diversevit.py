@@ -191,8 +191,9 @@ class ViT(nn.Module):
         """What the classifier reads, (B, D)."""
         seen: dict[str, Any] = {}
         self(images, keep, seen)
-        frozen = not any(x.requires_grad for x in [images, *self.parameters()])
-        return seen["features"].detach() if frozen else seen["features"]
+        if any(x.requires_grad for x in [images, *self.parameters()]):
+            return seen["features"]
+        return seen["features"].detach()  # only `seen` had asked for a gradient
 
     @staticmethod
     def from_pretrained(name_or_folder: str | Path, **changes: Any) -> "ViT":
@@ -410,7 +411,8 @@ def select_heads(alone: list[Tensor], val: data.Split) -> list[int]:
 def shape_for(dataset: data.Dataset, shape: ViTConfig) -> ViTConfig:
     """The same model, for these images and classes."""
     _, channels, height, width = dataset.train.batch(slice(1)).shape
-    size, classes = (height, width), len(dataset.classes)
+    size = (height, width)
+    classes = len(dataset.classes)
     return replace(shape, image_size=size, channels=channels, classes=classes)
 
 
@@ -539,7 +541,7 @@ def table_1(
     rates = {method: own.lr for method, own in methods(recipe).items()}
     print(data.table(runs, rates))
     print(READING)
-    if recipe.lr >= 2 * recipe.tuned_lr > 0:
+    if recipe.tuned_lr and recipe.lr >= 2 * recipe.tuned_lr:
         print(RATES)
     return runs
 

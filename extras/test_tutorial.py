@@ -172,6 +172,7 @@ def test_the_stored_outputs_show_the_three_lessons(stored):
     for name in ("Div", "ERM, tuned"):
         same, ood, _ = table[f"{name} + Sel"]
         assert same < table[name][0] and ood > table[name][1]
+    assert table["Div + Sel"][1] > div[1] + 3
     assert erm[1] < 55 and abs(div[1] - tuned[1]) < 4
     found = re.findall(r"^(.*): L_Div = (\S+)", printed(*stored.cells), re.M)
     before, erm, div, tuned = (float(value) for _, value in found)

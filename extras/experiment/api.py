@@ -100,11 +100,13 @@ def sweep(
             found = Sweep(out, list(grid), [], [], [])
             said = {}
             for folder, settings in zip(folders, cells, strict=True):
-                said[folder.out.name] = folder.results["warnings"]
-                if not store.diverged(folder.results):
-                    found.cells.append(results := as_asked(folder))
-                    found.records += grids.records_of(results, settings)
-                    said[folder.out.name] = tables.cautions(results)
+                if store.diverged(folder.results):
+                    said[folder.out.name] = folder.results["warnings"]
+                    continue
+                results = as_asked(folder)
+                found.cells.append(results)
+                found.records += grids.records_of(results, settings)
+                said[folder.out.name] = tables.cautions(results)
     found.warnings = sweeps.cautions(said)
     grids.store_sweep(found)
     rows = [row for cell in found.cells for row in sheets.rows_of(cell, found.names)]

@@ -92,19 +92,8 @@ def with_run(flags: Settings, settings: Settings) -> None:
     else:
         only(flags, set(OPTIONS), "without --export")
     config = configure(**settings)
-    stored = store.stored(path(config.out))
-    looking = flags.keys() & (LOOKING - {"best_epoch"} | EXPORTING)
     out = config.out
-    trains = not config.keep
-    if trains and "out" in flags and flags.keys() <= NO_TRAINING:
-        if looking and "dataset" not in flags:
-            trains = False
-        elif stored and (looking or "dataset" not in flags):
-            trains = repeats(stored, config)
-            if not trains and not looking:
-                raise data.InputError(f"{out} holds a run of other settings. {CHOICE}")
-
-    if trains:
+    if asks_to_train(flags, config):
         results = api.run(config, reuse=True)
         print(api.table(results))
         settings = {x: results["config"][x] for x in ("select_by", "labels")}
@@ -119,6 +108,25 @@ def with_run(flags: Settings, settings: Settings) -> None:
         print(export.export(out, settings, flags["export"], method, way))
 
 
+def asks_to_train(flags: Settings, config: Config) -> bool:
+    """Flags that name no recipe never replace the run in --out."""
+    stored = store.stored(path(config.out))
+    looking = flags.keys() & (LOOKING - {"best_epoch"} | EXPORTING)
+    if config.keep:
+        return False
+    if "out" not in flags or flags.keys() - NO_TRAINING:
+        return True
+    if looking and "dataset" not in flags:
+        return False
+    if not looking and "dataset" in flags:
+        return True
+    if not stored or repeats(stored, config):
+        return True
+    if looking:
+        return False
+    raise data.InputError(f"{config.out} holds a run of other settings. {CHOICE}")
+
+
 def repeats(stored: store.Results, config: Config) -> bool:
     """Whether these are the settings that trained the folder."""
     if "model" in stored or stored["config"]["dataset"] != config.dataset:
@@ -129,9 +137,10 @@ def repeats(stored: store.Results, config: Config) -> bool:
 def where_it_is(out: str, choice: Settings, exporting: bool) -> str:
     """`choice` is how this command's table chose heads."""
     first = store.read_results(out)["config"]
-    other = [
-        word for x in choice if choice[x] != first[x] for word in (flag(x), choice[x])
-    ]
+    other = []
+    for name, value in choice.items():
+        if value != first[name]:
+            other += [flag(name), value]
     lines = [f"results.csv, the reports and the models are in {out}"]
     if other:
         lines.append("Those files choose heads as the folder's first command did.")

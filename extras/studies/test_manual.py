@@ -3,7 +3,6 @@
 Each function gives a table, or some words, as they must stand in the manual.
 """
 
-import json
 import re
 from functools import cache
 from statistics import fmean
@@ -12,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import data
+from extras.experiment.runs import store
 from extras.experiment.views import sweeps
 from extras.studies import catalogue, mini, paper, rates
 from extras.studies.catalogue import STORED
@@ -45,7 +45,7 @@ def table(head, *rows):
 
 
 def runs_of(folder):
-    return json.loads((STORED / folder / "results.json").read_text("utf-8"))["runs"]
+    return store.read_results(STORED / folder)["runs"]
 
 
 # The miniature
@@ -320,9 +320,9 @@ def first_table():
     runs = {name: [] for name in THREE}
     for run in sorted(runs_of("first-command"), key=lambda run: run["seed"]):
         runs[sweeps.title(run["method"])].append(run)
-    rates = {name: own[0]["rate"] for name, own in runs.items()}
+    lrs = {name: own[0]["rate"] for name, own in runs.items()}
     rows = {name: [SimpleNamespace(**x) for x in own] for name, own in runs.items()}
-    return data.table(rows, rates)
+    return data.table(rows, lrs)
 
 
 def headlines():
@@ -364,7 +364,7 @@ PAGES = {
     "results.md": [quick, strong, strong_limits, complete],
     "waterbirds.md": [birds_table, birds_gains, worst_groups],
 }
-FIGURE = r"\d ± \d|\d \[[+-]|(?<![\d.])\d\d\.\d(?![\d.]| ms)"
+FIGURE = r"\d ± \d|\d \[[+-]|(?<![\d.])\d\d\.\d(?![\d.])"
 
 
 @pytest.mark.parametrize(

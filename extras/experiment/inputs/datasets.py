@@ -73,9 +73,8 @@ def at_hand(dataset: str, given: str) -> bool:
 
 def collage(name: str, cache: Path, correlation: float, seed: int) -> data.Dataset:
     data.check_whole(0, {"seed": seed}, "seed")
-    data.check_up_to(
-        1, {"correlation": correlation}, "correlation"
-    )  # before any download
+    # `make` checks this too, but only after the download.
+    data.check_up_to(1, {"correlation": correlation}, "correlation")
     stored = name == "mnist-cifar"
     with reading(downloads.mnist_cifar_file(cache)) if stored else nullcontext():
         made = data.make(name, correlation, seed, cache)

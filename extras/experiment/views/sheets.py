@@ -98,9 +98,8 @@ def predict(model_path: Path, folder: Path, path: Path, config: Config) -> str:
         problems += [str(error) for error in chunk if not isinstance(error, Tensor)]
         if not read:
             continue
-        unlabelled = data.Split(
-            torch.stack(list(read.values())), torch.zeros(len(read))
-        )
+        pixels = torch.stack(list(read.values()))
+        unlabelled = data.Split(pixels, torch.zeros(len(read)))
         logits = dv.predict(model, Judge.of(unlabelled, at_once=at_once(model)), keep)
         for file, chances in zip(read, logits.softmax(dim=1), strict=True):
             name = file.relative_to(folder).as_posix()
