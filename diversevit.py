@@ -3,14 +3,15 @@
     1. The ViT    attention, and the heads that it is made of        Eq. 1, 2
     2. L_Div      each head's input gradient, and their overlap      Eq. 3 to 7
     3. Pruning, training, and Sel: which head to keep
-    4. Table 1    the settings that run, and all of it together
-    5. The door   the way to the tool in extras/. Not part of the paper
+    4. Table 1    the paper's settings, then ours, and all of it together
+    5. The door   for other programs, and to the tool in extras/. Not part of the paper
 
 Axes: B images, N tokens (the class token first), D channels of a token,
       H heads, d channels of a head, n tokens that ask a query.
 """
 
 import bisect
+import importlib
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -24,9 +25,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 if not __package__:
-    import data
-else:  # installed, the two files are one package
-    from diversevit import data  # type: ignore[no-redef]
+    import data  # data.py must lie beside this file
+else:  # installed, or in a subfolder
+    data = importlib.import_module(".data", __package__)
 if not hasattr(data, "COLLAGES"):
     raise ImportError(f"{data} hides DiverseViT's data.py: rename it, or pip install")
 
@@ -34,13 +35,14 @@ if not hasattr(data, "COLLAGES"):
 
 Keep = Sequence[int] | None  # the heads that stay, by number. None is all of them
 Seen = dict[str, Any] | None  # give a pass a dict, and it notes there what it saw
+History = Sequence[dict[str, Any]]  # what was measured after each epoch
 
 
 @dataclass(frozen=True)
 class ViTConfig:
-    """The model's shape. The defaults are the paper's."""
+    """The model's shape. The defaults are the authors'."""
 
-    image_size: tuple[int, int] = (64, 32)
+    image_size: tuple[int, int] = (64, 32)  # one number stands for a square
     patch_size: int = 4
     dim: int = 64  # D
     depth: int = 6
@@ -57,6 +59,7 @@ class ViTConfig:
     residual: bool = False  # around the last attention: a path that pruning cannot cut
 
     def __post_init__(self) -> None:
+        data.plain_numbers(vars(self))
         data.check_whole(1, vars(self), "patch_size", "dim", "depth")
         data.check_whole(1, vars(self), "heads", "head_dim")
         data.check_whole(0, vars(self), "mlp_dim")
@@ -66,6 +69,7 @@ class ViTConfig:
         mean, std = (0.5, 0.25) if self.stem else (0.0, 1.0)
         return replace(
             self,
+            image_size=data.sides(self.image_size),
             mlp_dim=self.mlp_dim or 2 * self.dim,
             mean=self.mean or (mean,),
             std=self.std or (std,),
@@ -153,7 +157,7 @@ class Trunk(nn.Module):
         self.std = nn.Buffer(torch.tensor(config.std).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        size = tuple(self.config.image_size)
+        size = self.config.image_size
         if images.shape[2:] != size or not images.is_floating_point():
             raise data.InputError(f"Expected a batch of {size} floats in 0 to 1")
         images = (images - self.mean) / self.std
@@ -173,7 +177,8 @@ class ViT(nn.Module):
         self.config = config = config.filled_in()
         self.classes = [str(i) for i in range(config.classes)]
         self.trunk = Trunk(config)
-        self.last = Block(config, config.residual)  # L_Div and pruning act on its heads
+        # L_Div and pruning act on this block's heads alone, as in the authors' code.
+        self.last = Block(config, config.residual)
         self.norm = nn.LayerNorm(config.dim, config.eps)
         self.classifier = nn.Linear(config.dim, config.classes)
 
@@ -219,31 +224,12 @@ def by_head(logits: Tensor, heads: list[Tensor], x: Tensor) -> Tensor:
     return torch.stack(grads, dim=1)
 
 
-@contextmanager
-def full_gradients(images: Tensor) -> Iterator[None]:
-    """Whatever the caller has set, Eq. 4 needs autograd, and more than 16 bits."""
-    with torch.inference_mode(False), torch.autocast(images.device.type, enabled=False):
-        yield
-
-
-def head_gradients(model: ViT, images: Tensor) -> tuple[Tensor, Tensor]:
-    """One pass: its logits, and Eq. 4 at the last block."""
-    if "last" not in dict(model.named_children()) or model._compiled_call_impl:
-        raise data.InputError("Eq. 4 needs the ViT itself, not wrapped or compiled")
-    with full_gradients(images):
-        seen: dict[str, Any] = {}
-        logits = model(images, seen=seen)
-        return logits, by_head(logits, seen["heads"], seen["x"])
-
-
 def cosines(grads: Tensor) -> Tensor:
     """Eq. 5: c_nij, the cosine between ∇x_i and ∇x_j at token n. (B, N, H, H).
 
     It is ±1 where two heads respond to the same change, and 0 at right angles.
     """
-    if grads.dtype == torch.float16:  # in which eps would be 0
-        grads = grads.float()
-    units = F.normalize(grads, dim=3, eps=1e-12).transpose(1, 2)  # (B, N, H, D)
+    units = F.normalize(data.widened(grads), dim=3).transpose(1, 2)  # (B, N, H, D)
     return units @ units.mT
 
 
@@ -253,19 +239,28 @@ def diversity_loss(grads: Tensor) -> Tensor:
     return (cosines(grads).square() * other_heads).sum(dim=(2, 3)).mean()
 
 
+def l_div(logits: Tensor, seen: dict[str, Any], recipe: "Recipe") -> Tensor:
+    """Eq. 3 to 6 in a row, from what one pass saw in the last block."""
+    grads = by_head(logits, seen["heads"], seen["x"])
+    return diversity_loss(grads[: recipe.div_batch])
+
+
+@data.full_gradients()
 def objective(
-    model: ViT, images: Tensor, labels: Tensor, recipe: "Recipe"
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    recipe: "Recipe",
+    penalty: Callable[..., Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Eq. 7: L = L_ERM + λ L_Div. Be right, with heads that differ. Gives L, L_ERM."""
-    with full_gradients(images):
-        seen: dict[str, Any] = {}
-        logits = model(images, seen=seen)
-        l_erm = F.cross_entropy(logits, labels)
-        if recipe.lam == 0:  # this is ERM: plain training
-            return l_erm, l_erm
-        grads = by_head(logits, seen["heads"], seen["x"])
-        l_div = diversity_loss(grads[: recipe.div_batch])
-        return l_erm + recipe.lam * l_div, l_erm
+    seen: dict[str, Any] = {}
+    logits = model(images, seen=seen)
+    l_erm = F.cross_entropy(logits, labels)
+    if recipe.lam == 0:  # this is ERM: plain training
+        return l_erm, l_erm
+    penalty = penalty or l_div
+    return l_erm + recipe.lam * penalty(logits, seen, recipe), l_erm
 
 
 # 3. Pruning, training and Sel ---------------------------------------------------------
@@ -281,7 +276,7 @@ def prune(heads: list[Tensor], keep: Sequence[int]) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train. ERM and Div differ in `lam` alone."""
+    """How to train. ERM is the same recipe with `lam` at 0."""
 
     seed: int = 0
     epochs: int = 16
@@ -294,21 +289,24 @@ class Recipe:
     lam: float = 0.1  # λ in Eq. 7
     div_batch: int = 10  # how many images of each batch estimate L_Div
     div_until: float = 1.0  # the share of training in which L_Div acts
+    erm_lr: float = 0.0  # a rate of ERM's own. 0 gives it `lr`
     tuned_lr: float = 0.0  # the rate of our control, "ERM, tuned". 0 leaves it out
+    best_epoch: bool = False  # report each row's best epoch, in place of the last
 
     def __post_init__(self) -> None:
+        data.plain_numbers(vars(self))
         data.check_whole(0, vars(self), "seed")
         data.check_whole(1, vars(self), "epochs", "div_batch")
         data.check_whole(2, vars(self), "batch_size")  # for batch norm
-        data.check_up_to(math.inf, vars(self), "lr", "tuned_lr", "warmup")
-        data.check_up_to(math.inf, vars(self), "decay", "lam")
+        data.check_up_to(math.inf, vars(self), "lr", "erm_lr", "tuned_lr")
+        data.check_up_to(math.inf, vars(self), "warmup", "decay", "lam")
         data.check_up_to(1, vars(self), "div_until")
         learning_rate(self, done=0)  # which names an unknown schedule
 
 
 def learning_rate(recipe: Recipe, done: float) -> float:
     """The rate when a share `done` of training lies behind."""
-    if recipe.schedule == "steps":  # the paper's: a tenth at 70%, and again at 80%
+    if recipe.schedule == "steps":  # the authors': a tenth at 70%, and again at 80%
         drops = bisect.bisect([0.7, 0.8], done)  # how many of them lie behind
         share = 0.1**drops
     elif recipe.schedule == "cycle":  # up for a quarter of training, then down to 0
@@ -336,7 +334,7 @@ def training(
     model: ViT,
     split: data.Split,
     recipe: Recipe,
-    loss: Callable[..., tuple[Tensor, Tensor]] = objective,
+    loss: Callable[..., tuple[Tensor, Tensor]] | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     start: int = 0,
 ) -> Iterator[float]:
@@ -344,6 +342,7 @@ def training(
 
     To go on after a stop, give the `optimizer` and the epoch at which to `start`.
     """
+    loss = loss or objective
     optimizer = optimizer or adamw(model, recipe)
     device = device_of(model)
     split = split.to(device)
@@ -399,6 +398,11 @@ def predict(model: ViT, split: data.Split, keep: Keep = None) -> Tensor:
     return torch.cat(logits).cpu()
 
 
+def each_head(model: ViT, split: data.Split) -> list[Tensor]:
+    """The logits of each head when it is kept alone."""
+    return [predict(model, split, [i]) for i in range(model.config.heads)]
+
+
 def select_heads(alone: list[Tensor], val: data.Split) -> list[int]:
     """Sel: keep the head whose logits alone do best on labelled OOD images.
 
@@ -406,6 +410,24 @@ def select_heads(alone: list[Tensor], val: data.Split) -> list[int]:
     """
     ranked = sorted(range(len(alone)), key=lambda i: -val.accuracy(alone[i]))
     return ranked[:1]
+
+
+def score(model: ViT, dataset: data.Dataset, keep: Keep = None) -> data.Row:
+    """A row of Table 1: the model with these heads, on test images."""
+    return dataset.scores(lambda split: predict(model, split, keep))
+
+
+def best_so_far(model: ViT, dataset: data.Dataset, history: History) -> data.Rows:
+    """Each row from the epoch at which it did best on validation images, till now."""
+    best = dict(history[-1]["best"]) if history else {}
+    val = dataset.val
+    sel = select_heads(each_head(model, val), val)
+    for way, keep in [("all_best_epoch", None), ("head_best_epoch", sel)]:
+        accuracy = val.accuracy(predict(model, val, keep))
+        if way not in best or accuracy > best[way]["best_val"]:
+            choice = {"best_val": accuracy, "epoch": len(history) + 1, "keep": keep}
+            best[way] = score(model, dataset, keep) | choice
+    return best
 
 
 def shape_for(dataset: data.Dataset, shape: ViTConfig) -> ViTConfig:
@@ -416,49 +438,74 @@ def shape_for(dataset: data.Dataset, shape: ViTConfig) -> ViTConfig:
     return replace(shape, image_size=size, channels=channels, classes=classes)
 
 
+def is_small(shape: ViTConfig, recipe: Recipe) -> bool:
+    """A second thread gains such a model little, and makes it crawl on a busy CPU."""
+    N = math.prod(shape.image_size) / shape.patch_size**2
+    return recipe.batch_size * N * shape.dim * shape.depth < 300_000
+
+
+@data.kept_threads()
 def fit(
     dataset: data.Dataset,
     model: ViT | ViTConfig,
     recipe: Recipe,
     device: str | torch.device = "cpu",
-    after_epoch: Callable[[dict[str, float]], None] | None = None,
+    after_epoch: Callable[[ViT, History], None] | None = None,
+    history: History = (),
     **options: Any,
 ) -> data.Run:
     """Train a model, choose its head on validation images, score it on test images.
 
-    `options`, such as another `loss`, go to `training`.
+    To go on after a stop, give the `history`. Other `options` go to `training`.
     """
     if isinstance(model, ViTConfig):
-        torch.manual_seed(recipe.seed)  # every method starts from the same weights
+        torch.default_generator.manual_seed(recipe.seed)  # the same for every method
         model = ViT(shape_for(dataset, model))
     model.to(device)
     model.classes = dataset.classes
+    if is_small(model.config, recipe):
+        torch.set_num_threads(1)
     val = dataset.val
 
-    history = []
-    for l_erm in training(model, dataset.train, recipe, **options):
+    history = list(history)
+    for l_erm in training(model, dataset.train, recipe, start=len(history), **options):
         _, grads = head_gradients(model, val.batch(slice(32)).to(device))
-        l_div = diversity_loss(grads).item()
-        accuracy = val.accuracy(predict(model, val))
-        history.append({"l_erm": l_erm, "l_div": l_div, "val": accuracy})
+        epoch: dict[str, Any] = {"l_erm": l_erm, "l_div": diversity_loss(grads).item()}
+        epoch["val"] = val.accuracy(predict(model, val))
+        if recipe.best_epoch:
+            epoch["best"] = best_so_far(model, dataset, history)
+        history.append(epoch)
         if after_epoch:
-            after_epoch(history[-1])
+            after_epoch(model, history)
 
-    alone = [predict(model, val, [i]) for i in range(model.config.heads)]
+    alone = each_head(model, val)
     keep = select_heads(alone, val)
-    rows = {
-        "all": dataset.scores(lambda split: predict(model, split)),
-        "head": dataset.scores(lambda split: predict(model, split, keep)),
-    }
+    rows = {"all": score(model, dataset), "head": score(model, dataset, keep)}
+    if recipe.best_epoch:
+        rows |= history[-1]["best"]
     cues = [val.cues(logits) for logits in alone]
-    return data.Run(rows, keep, model, history, cues)
+    return data.Run(rows, keep, model, history, cues, dataset)
 
 
 # 4. Table 1 ---------------------------------------------------------------------------
 
 CORRELATION = 0.9  # how often the shortcut gives the label in training
 
-# `mini` runs on `shapes`: the paper's recipe in miniature, at a rate too high for ERM.
+# `paper` runs on MNIST-CIFAR. "Code" marks what we take from the authors' code.
+PAPER_MODEL = ViTConfig()  # code: six blocks of four heads, on patches of 4 × 4
+PAPER_RECIPE = Recipe(
+    epochs=100,  # code
+    batch_size=80,  # code
+    lr=1e-3,  # code
+    erm_lr=1e-4,  # code. So ERM and Div differ in the rate as well as in the loss
+    decay=0.0,  # code: plain Adam
+    schedule="steps",  # code
+    augment=False,  # code
+    lam=6.25,  # code: it has 100, and divides Eq. 6 by H² = 16
+    div_batch=80,  # the whole batch
+    best_epoch=True,  # code: OOD validation images choose each row's epoch too
+)
+# `mini` is ours, and runs on `shapes`: a miniature, at a rate that often stalls ERM.
 MINI_MODEL = ViTConfig(patch_size=8, stem=True, depth=2, head_dim=16)
 MINI_RECIPE = Recipe(
     epochs=5,
@@ -471,26 +518,41 @@ MINI_RECIPE = Recipe(
     div_batch=16,
     tuned_lr=3e-3,
 )
-# `quick` runs on other images: longer, and trained the modern way.
+# `quick` is ours, and runs on other images: longer, and trained the modern way.
 QUICK_MODEL = ViTConfig(patch_size=8, stem=True, depth=2, head_dim=16)
 QUICK_RECIPE = Recipe()
 
 
 def methods(recipe: Recipe) -> dict[str, Recipe]:
     """What the table compares."""
-    erm = replace(recipe, lam=0)
+    erm = replace(recipe, lam=0, lr=recipe.erm_lr or recipe.lr)
     found = {"ERM": erm, "Div": recipe}
     if recipe.tuned_lr:  # ours: does a well-chosen rate do as much as L_Div?
         found["ERM, tuned"] = replace(erm, lr=recipe.tuned_lr, schedule="cycle")
     return found
 
 
-def settings_for(name: str, changes: dict[str, Any]) -> tuple[ViTConfig, Recipe]:
-    """The model and the recipe that run on a collage, with some fields changed."""
-    if name == "shapes":
-        shape, recipe = MINI_MODEL, MINI_RECIPE
-    else:
-        shape, recipe = QUICK_MODEL, QUICK_RECIPE
+def names_for(name: str, preset: str) -> tuple[str, str]:
+    """The data set and the preset. If one is left empty, it follows from the other."""
+    if preset == "paper":
+        return name or "mnist-cifar", preset
+    if name in ("", "shapes"):
+        return "shapes", preset or "mini"
+    return name, preset or "quick"
+
+
+def settings_for(name: str, preset: str, **changes: Any) -> tuple[ViTConfig, Recipe]:
+    """A preset's model and recipe, with some fields changed."""
+    presets = {
+        "paper": (PAPER_MODEL, PAPER_RECIPE),
+        "mini": (MINI_MODEL, MINI_RECIPE),
+        "quick": (QUICK_MODEL, QUICK_RECIPE),
+    }
+    if preset not in presets:
+        raise data.InputError(f"The presets are {', '.join(presets)}, not {preset!r}")
+    shape, recipe = presets[preset]
+    if (name, preset) == ("shapes", "quick"):  # which is learnt sooner
+        recipe = replace(recipe, epochs=5, batch_size=64)
     for field, value in changes.items():
         if field in ("image_size", "channels", "classes"):
             raise data.InputError(f"{field} is taken from the images")
@@ -501,6 +563,82 @@ def settings_for(name: str, changes: dict[str, Any]) -> tuple[ViTConfig, Recipe]
         else:
             raise data.InputError(f"There is no setting {field!r}")
     return shape, recipe
+
+
+@torch.random.fork_rng(devices=[])  # the caller's random numbers go on as before
+def table_1(
+    name: str = "",
+    cache: str | Path = data.CACHE,
+    seed: int = 0,
+    seeds: int = 1,
+    correlation: float = CORRELATION,
+    device: str | None = None,
+    preset: str = "",
+    **changes: Any,
+) -> dict[str, list[data.Run]]:
+    """Train each method, and print the table. `changes` are of ViTConfig and Recipe.
+
+    table_1("mnist-cifar", preset="paper", seeds=10)   the paper's own experiment
+    table_1("shapes", preset="mini", seeds=3)          our miniature of it
+    """
+    data.check_whole(1, {"seeds": seeds}, "seeds")
+    name, preset = names_for(name, preset)
+    shape, recipe = settings_for(name, preset, seed=seed, **changes)
+    if recipe.erm_lr and "lr" in changes:
+        print(f"ERM keeps its own rate, erm_lr={recipe.erm_lr:g}, whatever lr is.")
+    device = device or best_device()
+    datasets = [data.make(name, correlation, seed + i, cache) for i in range(seeds)]
+
+    runs: dict[str, list[data.Run]] = {method: [] for method in methods(recipe)}
+    print(f"Training {seeds * len(runs)} models on {device}. Their OOD accuracy:")
+    progress = data.progress(seeds * len(runs) * recipe.epochs)
+    for each, dataset in enumerate(datasets, start=seed):
+        for method, own in methods(replace(recipe, seed=each)).items():
+            run = fit(dataset, shape, own, device, progress)
+            runs[method].append(run)
+            print(f"Seed {each}, {method}: {run}", flush=True)
+
+    print(f"\n{dataset.source}, with a shortcut that holds in {100 * correlation:g}%\n")
+    rates = {method: own.lr for method, own in methods(recipe).items()}
+    paper = (name, preset) == ("mnist-cifar", "paper")
+    unchanged = (shape, replace(recipe, seed=0)) == settings_for(name, preset)
+    print(data.table(runs, rates, paper, unchanged and correlation == CORRELATION))
+    print(READING)
+    if recipe.best_epoch:
+        print(data.BEST_EPOCH)
+    return runs
+
+
+READING = """
+The shortcut holds in ID images, as in training, and is no help in OOD images: a model
+that takes it has a high ID, an OOD near chance, and a worst group near 0.
+Rows with Sel keep what `select_heads` chooses. The paper's rule is the one head that
+does best on labelled OOD validation images."""
+
+
+def first_run() -> None:
+    """What `python diversevit.py` does."""
+    settings: dict[str, Any] = {"name": "shapes", "seeds": 3}
+    runs = table_1(**settings)
+    folder = Path("runs/first-run")
+    folder.mkdir(parents=True, exist_ok=True)
+    if data.HAS_TOOL:  # which first moves an earlier run's files aside
+        data.tool().keep_runs(runs, folder, TEXT, **settings)
+    data.draw_runs(runs).savefig(folder / "figure-2.png")
+    print(f"What each head reads: {folder / 'figure-2.png'}")
+
+
+# 5. The door --------------------------------------------------------------------------
+
+
+@data.full_gradients()
+def head_gradients(model: ViT, images: Tensor) -> tuple[Tensor, Tensor]:
+    """For whoever wants to look: the logits, and Eq. 4 at the last block."""
+    if "last" not in dict(model.named_children()) or model._compiled_call_impl:
+        raise data.InputError("Eq. 4 needs the ViT itself, not wrapped or compiled")
+    seen: dict[str, Any] = {}
+    logits = model(images, seen=seen)
+    return logits, by_head(logits, seen["heads"], seen["x"])
 
 
 def best_device() -> str:
@@ -514,62 +652,7 @@ def best_device() -> str:
     return "cuda"
 
 
-@torch.random.fork_rng(devices=[])  # the caller's random numbers go on as before
-def table_1(
-    name: str = "shapes",
-    cache: str | Path = data.CACHE,
-    seed: int = 0,
-    seeds: int = 1,
-    correlation: float = CORRELATION,
-    device: str | None = None,
-    **changes: Any,
-) -> dict[str, list[data.Run]]:
-    """Print the paper's table. `changes` are fields of ViTConfig and Recipe."""
-    data.check_whole(1, {"seeds": seeds}, "seeds")
-    shape, recipe = settings_for(name, {"seed": seed, **changes})
-    device = device or best_device()
-    runs: dict[str, list[data.Run]] = {method: [] for method in methods(recipe)}
-    print(f"Training {seeds * len(runs)} models on {device}. Their OOD accuracy:")
-    for each in range(seed, seed + seeds):
-        dataset = data.make(name, correlation, each, cache)
-        for method, own in methods(replace(recipe, seed=each)).items():
-            run = fit(dataset, shape, own, device)
-            runs[method].append(run)
-            print(f"Seed {each}, {method}: {run}", flush=True)
-
-    print(f"\n{dataset.source}, with a shortcut that holds in {correlation:.0%}")
-    rates = {method: own.lr for method, own in methods(recipe).items()}
-    print(data.table(runs, rates))
-    print(READING)
-    if recipe.tuned_lr and recipe.lr >= 2 * recipe.tuned_lr:
-        print(RATES)
-    return runs
-
-
-READING = """
-The shortcut holds in ID images, as in training, and is no help in OOD images: a model
-that takes it has a high ID, an OOD near chance, and a worst group near 0.
-Sel keeps the one head that does best on labelled OOD validation images, and so gains
-where one head did not take the shortcut."""
-RATES = """\
-ERM and Div share a rate that is too high for ERM, which often stalls on the shortcut;
-"ERM, tuned" is our control, with a rate and a schedule that suit it."""
-
-
-def first_run() -> None:
-    """What `python diversevit.py` does."""
-    settings: dict[str, Any] = {"name": "shapes", "seeds": 3}
-    runs = table_1(**settings)
-    folder = Path("runs/first-run")
-    folder.mkdir(parents=True, exist_ok=True)
-    data.draw_runs(runs).savefig(folder / "figure-2.png")
-    print(f"\nWhat each head reads: {folder / 'figure-2.png'}")
-    if data.HAS_TOOL:
-        data.tool().keep_runs(runs, folder, **settings)
-
-
-# 5. The door --------------------------------------------------------------------------
-
+TEXT = data.text_of(globals())
 TOOL = ["configure", "run", "sweep", "table", "main", "load_model", "explore"]
 TOOL += ["Loss", "Batch", "draw_method", "exercises"]
 __all__ = ["ViT", "ViTConfig", "Recipe", "data", "table_1"]
@@ -589,6 +672,6 @@ def __getattr__(name: str) -> Any:
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        data.tool().main()
+        data.tool().main(text=TEXT)
     else:
         first_run()

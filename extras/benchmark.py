@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import diversevit as dv
-from diversevit import Keep, Seen
+from diversevit import Keep, Seen, data
 
 from .experiment import terminal
 from .experiment.methods import losses
@@ -72,12 +72,12 @@ def compare(config: Config, rounds: int) -> str:
             start = time.perf_counter()
             once()[0].item()  # which waits for a GPU
             times[name].append(1000 * (time.perf_counter() - start))
-    lines = [f"\n{config.preset:24}{'ms':>8}{'speed-up':>10}"]
+    lines = [[config.preset, "ms", "speed-up"]]
     for name, own in times.items():
         ratios = [a / b for a, b in zip(times["Div, literal"], own, strict=True)]
         ms, ratio = statistics.median(own[1:]), statistics.median(ratios[1:])
-        lines.append(f"{name:24}{ms:8.1f}{ratio:10.2f}")
-    return "\n".join(lines)
+        lines.append([name, f"{ms:.1f}", f"{ratio:.2f}"])
+    return data.markdown(lines)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -93,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}")
         for dataset, preset in [("mnist-cifar", "paper"), ("shapes", "mini")]:
             config = configure(dataset=dataset, preset=preset, device=args.device)
-            print(compare(config, max(args.rounds, 1)), flush=True)
+            print(f"\n{compare(config, max(args.rounds, 1))}", flush=True)
 
 
 if __name__ == "__main__":

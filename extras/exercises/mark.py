@@ -3,8 +3,8 @@
 An answer is marked as it stood when it was checked. If it fails there, it is tried
 again at the notebook's end. One that calls the project's own function gets no point.
 The total is of the lab's eight tasks, and task 9 is homework with a column of its own.
-The written answers are copied, for you to mark. Training cells are skipped. A cell that
-crashes, or passes a limit, costs only what it failed to define.
+All that stands under a written question is copied, for you to mark. Training cells are
+skipped. A cell that crashes, or passes a limit, costs only what it failed to define.
 """
 
 import argparse
@@ -42,6 +42,10 @@ with _torch.device("cpu"):
 """
 CHECK = r"""check\(\s*["'](\w+)["'], *\w+\s*\)"""
 UNWRITTEN = "*Write two or three sentences here.*"
+# How a cell begins that opens a question, that ends the questions, or that is a teacher's.
+OPENS = r"(?:### Question (\d).*\n\n.*|\*\*Answer (\d)\.\*\*)"
+ENDS = r"## (Task \d|Open task|Four questions|For the teacher)|def on_data_loss\("
+TEACHERS = "> **For the teacher"
 Row = dict[str, int | str]
 
 
@@ -54,6 +58,8 @@ def read(path: Path) -> HandIn:
     """A cell that is malformed is left out. So is training, which earns no points."""
     found = HandIn({}, {})
     cells = json.loads(path.read_text(encoding="utf-8-sig"))["cells"]
+    question = None  # under which this cell stands
+    parts: dict[str, list[str]] = {name: [] for name in QUESTIONS}
     for number, cell in enumerate(cells, start=1):
         try:
             text = "".join(cell["source"]).encode(errors="replace").decode()
@@ -63,11 +69,19 @@ def read(path: Path) -> HandIn:
             continue
         if is_code and "training" not in tags:
             found.code[number] = text
-        for question in QUESTIONS:
-            label = f"**{question.capitalize()}.**"
-            if question.replace(" ", "-") in tags or text.startswith(label):
-                answer = text.removeprefix(label).replace(UNWRITTEN, "").strip()
-                found.written[question] = terminal.as_text(answer)
+        opening = re.match(OPENS, text)
+        tagged = [name for name in QUESTIONS if name.replace(" ", "-") in tags]
+        if opening:
+            question = f"answer {opening[1] or opening[2]}"
+            text = text[opening.end() :]
+        elif re.match(ENDS, text):
+            question = None
+        elif tagged:
+            question = tagged[0]
+        if question in parts and not text.startswith(TEACHERS):
+            parts[question].append(text.replace(UNWRITTEN, "").strip())
+    for name, texts in parts.items():
+        found.written[name] = terminal.as_text("\n\n".join(filter(None, texts)))
     return found
 
 

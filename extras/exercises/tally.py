@@ -47,7 +47,7 @@ def tally(lines: str) -> Figure:
     """Each seed's accuracies, and their paired differences with 95% intervals."""
     accuracies = read(lines)
     rows = dict(zip(ROWS, accuracies.T, strict=True))
-    figure = Figure(figsize=(11, 4), layout="constrained")
+    figure = data.Picture(figsize=(11, 4), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=[2, 3])
     left.plot(list(ROWS), accuracies.T, "C7.-", alpha=0.4)
     left.plot(list(ROWS), accuracies.mean(axis=0), "C0o-", linewidth=3)

@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,10 +22,10 @@ from .runs.plan import Penalties
 from .runs.run import opened, train
 from .runs.store import Results
 from .runs.sweep import Sweep
-from .settings.config import Config
+from .settings.config import Config, Settings
 from .settings.presets import configure
-from .terminal import command
-from .views import look, plots, reports, sheets, sweeps
+from .terminal import command, note
+from .views import advice, look, plots, reports, sheets, sweeps
 from .views import table as tables
 from .views.diagram import draw_method
 from .views.page import explore
@@ -58,20 +57,29 @@ def run(
                 )
             return look.look(config, dataset)
         folder = Folder.of(config, losses or {}, dataset, resume)
-        edits.refuse_skipped(folder.config.layers == "all")
-        with opened([folder], reuse):
-            train([folder])
-            if not all((folder.out / name).exists() for name in store.REPORTS):
-                reports.write_reports(
-                    folder.out, folder.results, folder.config, folder.images
-                )
-            return as_asked(folder)
+        return completed(folder, config.asked(), reuse)
 
 
-def as_asked(folder: Folder) -> Results:
-    """The results, with heads chosen as this call asks. The stored ones stay."""
-    scoring = look.needs_scoring(folder.results, folder.config)
-    return look.shown(folder.results, folder.config, folder.images if scoring else None)
+def completed(folder: Folder, asked: Settings, reuse: bool) -> Results:
+    with opened([folder], reuse):
+        train([folder])
+        if not all((folder.out / name).exists() for name in store.REPORTS):
+            reports.write_reports(folder.results, folder.config, folder.images)
+        return as_asked(folder, asked)
+
+
+def as_asked(folder: Folder, asked: Settings) -> Results:
+    """The models and the choice of heads that this call asks for. The stored stay."""
+    results, config = folder.results, folder.config
+    seeds, methods = list(config.each_seed), [job.name for job in folder.jobs()]
+    if folder.resume and not asked.keys() & {"seed", "seeds"}:
+        seeds = store.seeds_of(results)
+    if folder.resume and "loss" not in asked:
+        methods += store.methods_of(results)
+    results = look.narrowed(results, seeds, methods)
+    scoring = look.needs_scoring(results, config)
+    look.rescore(results, config, folder.images if scoring else None)
+    return results
 
 
 def sweep(
@@ -85,34 +93,30 @@ def sweep(
 ) -> Sweep:
     """`run` for each cell of a grid, as in `sweep(config, {"lr": [1e-3, 1e-2]})`.
 
-    It writes results.csv and sweep.png. `resume` goes on after a stop, and then takes
-    the finished models of your own penalties too.
+    It writes results.csv and sweep.png, of all the cells that its folder holds.
+    `resume` takes the folder's recipe and its runs as they are.
     """
     if config.keep:
         raise data.InputError("--keep is for one run: give a cell's folder as --out")
     with threads.kept_generators(devices.pick(config.device)):
-        out, folders, cells = grids.folders_for(
-            config, grid, losses or {}, dataset, resume
-        )
-        edits.refuse_skipped(any(x.config.layers == "all" for x in folders))
-        with opened(folders, reuse, reuse_own=resume and grids.was_stopped(folders)):
-            train(folders)
-            found = Sweep(out, list(grid), [], [], [])
-            said = {}
-            for folder, settings in zip(folders, cells, strict=True):
-                if store.diverged(folder.results):
-                    said[folder.out.name] = folder.results["warnings"]
-                    continue
-                results = as_asked(folder)
-                found.cells.append(results)
-                found.records += grids.records_of(results, settings)
-                said[folder.out.name] = tables.cautions(results)
-    found.warnings = sweeps.cautions(said)
-    grids.store_sweep(found)
-    rows = [row for cell in found.cells for row in sheets.rows_of(cell, found.names)]
-    sheets.write(out / "results.csv", rows)
-    first, *others = found.names
-    plots.write(out / "sweep.png", sweeps.draw(found.records, first, others))
+        empty, given = grids.folders_for(config, grid, losses or {}, dataset, resume)
+        with opened(list(given), reuse):
+            grids.begin(empty)
+            train(list(given))
+            held = {x: x.results for x in given if x.results["runs"] or x.wanted}
+            whole = sweeps.gathered(empty, held, given)
+            grids.store_sweep(whole)
+            sheets.write(whole.out / "results.csv", sheets.rows_of_sweep(whole))
+            figure = sweeps.draw(whole.records, whole.names[0], whole.names[1:])
+            plots.write(whole.out / "sweep.png", figure)
+
+            asked = {x: results for x, results in held.items() if x.wanted}
+            for folder in (x for x in asked if not store.diverged(x.results)):
+                asked[folder] = as_asked(folder, config.asked())
+    found = sweeps.gathered(empty, asked, given)
+    if len(found.records) < len(whole.records):
+        everything = command("--out", found.out)
+        found.warnings.append(f"The sweep holds more. To print all: {everything}")
     return found
 
 
@@ -121,29 +125,32 @@ def table(results: Results | Sweep | str | Path, rules: str = "") -> str:
 
     `results` are those of `run` or `sweep`, or the folder that holds them.
     """
-    if isinstance(results, dict):
-        return tables.table(results, rules)
-    if not isinstance(results, Sweep):
-        out = Path(results).expanduser()
-        if not (out / store.SWEEP).exists():
-            return tables.table(store.read_results(out), rules)
-        results = grids.stored_sweep(out)
-    records, cells = results.records, results.cells
-    ways = tables.shown_ways(cells[0] if cells else {"config": {}}, rules)
-    parts = [sweeps.table(records, ways), sweeps.best_cells(records)]
-    return "\n\n".join(parts + results.warnings)
+    if isinstance(results, str | Path):
+        file = Path(results, store.SWEEP).expanduser()
+        results = grids.read(file) if file.exists() else store.read_results(file.parent)
+    if isinstance(results, Sweep):
+        return sweeps.table(results, rules)
+    return tables.table(results, rules)
 
 
-def keep_runs(runs: dict[str, list[data.Run]], out: Path, **arguments: Any) -> None:
-    """Store the runs of `table_1(**arguments)`, for the page and for --export."""
-    with given.adopted(runs, out, **arguments) as folder:
-        config = replace(folder.config, plain=False)
-        reports.write_reports(out, folder.results, config, folder.images)
-    print(f"To switch heads off yourself: {out / 'report.html'}")
-    print(how_to_export(out))
+def keep_runs(
+    runs: dict[str, list[data.Run]], out: Path, text: str, **arguments: Any
+) -> None:
+    """Store the runs of `table_1(**arguments)` in that `text` of diversevit.py."""
+    try:
+        edits.refuse_stale(text)
+        results = completed(given.adopted(runs, out, **arguments), {}, reuse=False)
+    except data.InputError as error:
+        note(f"these runs get no page. {error}")
+        return
+    print(f"\nTo switch heads off yourself: {out / 'report.html'}")
+    print(how_to_export(results, out))
 
 
-def how_to_export(out: str | Path, *flags: object) -> str:
+def how_to_export(results: Results, out: str | Path, *flags: object) -> str:
+    found = advice.recommended(results, store.seeds_of(results)[0])
+    if not found.usable:
+        return found.doubts[0]
     name, number = "pruned.pt", 1
     while Path(name).exists():
         number += 1
@@ -152,9 +159,12 @@ def how_to_export(out: str | Path, *flags: object) -> str:
     return f"To take the best model away: {words}"
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    """The command. `argv` is a list of flags, such as ["--seeds", "3"]."""
-    importlib.import_module(".cli", __package__).main(argv)
+def main(argv: Sequence[str] | None = None, text: str | None = None) -> None:
+    """The command. `argv` is a list of flags, such as ["--seeds", "3"].
+
+    `text` is that of diversevit.py, when that file is run as a script.
+    """
+    importlib.import_module(".cli", __package__).main(argv, text)
 
 
 def samples(argv: Sequence[str] | None = None) -> None:

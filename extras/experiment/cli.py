@@ -7,9 +7,9 @@ from pathlib import Path
 import diversevit as dv
 from diversevit import data
 
-from . import api, files
+from . import api, edits, files
 from .inputs import datasets
-from .runs import given, store
+from .runs import given, store, sweep
 from .runs.folder import Folder, other_settings
 from .settings.config import LOOKING, MACHINE, OPTIONS, Config, Settings, flag
 from .settings.flags import RULES, add_flag, main_parser, new_parser, path
@@ -21,7 +21,7 @@ EXPORTING = {"export", "method", "rule"}
 # The flags that say nothing of what is to be trained.
 NO_TRAINING = MACHINE | LOOKING | EXPORTING | {"dataset", "seed", "seeds"}
 NO_TRAINING |= {"plain", "bfloat16"}
-SCORING = MACHINE | LOOKING - {"best_epoch"} | {"seed", "plain"}
+SCORING = MACHINE | LOOKING | {"seed", "plain"}
 SCORING |= {"model", "dataset", "correlation"}
 CHOICE = (
     "To go on with it, add --resume. To print it, add --rules paper. "
@@ -35,17 +35,20 @@ def only(flags: Settings, allowed: set[str], where: str) -> None:
             raise data.InputError(f"{flag(name)} does not apply {where}")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None, text: str | None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     flags = vars(main_parser().parse_args(argv))
     settings = {name: value for name, value in flags.items() if name in OPTIONS}
     with plain_errors():
+        edits.refuse_stale(text)
+        file = path(flags.get("out", "")) / store.SWEEP
+        held = sweep.read(file) if "out" in flags and file.exists() else None
         if not flags:
             dv.first_run()
         elif "model" in flags:
             with_model(flags, settings)
-        elif "sweep" in flags:
-            with_sweep(flags, settings)
+        elif "sweep" in flags or held:
+            with_sweep(flags, settings, held)
         else:
             with_run(flags, settings)
 
@@ -64,24 +67,36 @@ def with_model(flags: Settings, settings: Settings) -> None:
     only(flags, SCORING, "to a given --model")
     config = configure(**settings)
     with given.scored(flags["model"], config) as (results, images, model):
-        out = path(results["config"]["out"])
-        reports.write_reports(out, results, config, images, model)
+        reports.write_reports(results, config, images, model)
     print(api.table(results))
-    print(f"L_Div is {results['runs'][0]['l_div']:.2g} on validation images.")
-    print(f"\nresults.json and the reports are in {out}")
+    print(f"\nresults.json and the reports are in {results['config']['out']}")
 
 
-def with_sweep(flags: Settings, settings: Settings) -> None:
-    only(flags, {*OPTIONS, "sweep"}, "to a sweep: give a cell's folder as --out")
+def names_a_recipe(flags: Settings) -> bool:
+    """A command that does not never replaces the models in its --out."""
+    return "out" not in flags or bool(flags.keys() - NO_TRAINING - {"sweep"})
+
+
+def with_sweep(flags: Settings, settings: Settings, held: sweep.Sweep | None) -> None:
+    where = "to a sweep: give a cell's folder as --out"
+    only(flags, {*OPTIONS, "sweep"}, where)
+    if held and ("sweep" not in flags or not names_a_recipe(flags)):
+        if "sweep" not in flags or (held.records and flags.keys() & LOOKING):
+            only(flags, NO_TRAINING - LOOKING | {"sweep", "rules"}, where)
+            print(api.table(held, flags.get("rules", "")))
+            print(f"\nNothing was trained: these are all of {held.out}'s models.")
+            return
+        if "dataset" not in flags:
+            settings = held.recipe | settings
     names = [name for name, _ in flags["sweep"]]
     for name in names:
-        if names.count(name) > 1 or name in settings:
+        if names.count(name) > 1 or name in flags:
             raise data.InputError(f"{name} is swept, and given a second time")
     grid = dict(flags["sweep"])
     if "dataset" in grid:  # some settings apply only to some data sets
         settings["dataset"] = grid["dataset"][0]
     found = api.sweep(configure(**settings), grid, reuse=True)
-    print(api.table(found))
+    print(api.table(found, flags.get("rules", "")))
     print(f"\nresults.csv, sweep.png and a folder for each cell are in {found.out}")
 
 
@@ -93,12 +108,20 @@ def with_run(flags: Settings, settings: Settings) -> None:
         only(flags, set(OPTIONS), "without --export")
     config = configure(**settings)
     out = config.out
-    if asks_to_train(flags, config):
+    if trains(flags, config):
         results = api.run(config, reuse=True)
         print(api.table(results))
+        print(f"\nresults.csv, the reports and the models are in {out}")
+        # An export is to choose as this command's table did.
         settings = {x: results["config"][x] for x in ("select_by", "labels")}
-        print(f"\n{where_it_is(out, settings, 'export' in flags)}")
-        settings |= {x: getattr(config, x) for x in ("device", "plain")}
+        stored = store.read_results(out)["config"]
+        words = []
+        for name, value in settings.items():
+            if value != stored[name]:
+                words += [flag(name), value]
+        if "export" not in flags:
+            print(api.how_to_export(results, out, *words))
+        settings |= {x: flags[x] for x in ("device", "plain", "seed") if x in flags}
     elif "export" not in flags:
         print(api.table(api.run(config) if config.keep else look.look(config)))
 
@@ -108,18 +131,14 @@ def with_run(flags: Settings, settings: Settings) -> None:
         print(export.export(out, settings, flags["export"], method, way))
 
 
-def asks_to_train(flags: Settings, config: Config) -> bool:
-    """Flags that name no recipe never replace the run in --out."""
+def trains(flags: Settings, config: Config) -> bool:
+    """Or else the command only looks at the run in its --out."""
+    looking = bool(flags.keys() & (LOOKING | EXPORTING))
+    if config.keep or names_a_recipe(flags):
+        return not config.keep
+    if looking != ("dataset" in flags):
+        return not looking
     stored = store.stored(path(config.out))
-    looking = flags.keys() & (LOOKING - {"best_epoch"} | EXPORTING)
-    if config.keep:
-        return False
-    if "out" not in flags or flags.keys() - NO_TRAINING:
-        return True
-    if looking and "dataset" not in flags:
-        return False
-    if not looking and "dataset" in flags:
-        return True
     if not stored or repeats(stored, config):
         return True
     if looking:
@@ -134,21 +153,6 @@ def repeats(stored: store.Results, config: Config) -> bool:
     return not other_settings(stored, Folder.of(config, {}).config.settings())
 
 
-def where_it_is(out: str, choice: Settings, exporting: bool) -> str:
-    """`choice` is how this command's table chose heads."""
-    first = store.read_results(out)["config"]
-    other = []
-    for name, value in choice.items():
-        if value != first[name]:
-            other += [flag(name), value]
-    lines = [f"results.csv, the reports and the models are in {out}"]
-    if other:
-        lines.append("Those files choose heads as the folder's first command did.")
-    if not exporting:
-        lines.append(api.how_to_export(out, *other))
-    return "\n".join(lines)
-
-
 def samples(argv: Sequence[str] | None = None) -> None:
     parser = new_parser("Build a data set's cache, and draw samples of each group.")
     for name in ("dataset", "data", "correlation", "seed"):
@@ -160,10 +164,11 @@ def samples(argv: Sequence[str] | None = None) -> None:
     with plain_errors():
         configure(**flags)  # which refuses those that do not apply
         dataset = datasets.load(**flags)
-        print(dataset.source)
+        lines = [["split", "images", "group"]]
         for name in ("train", "val", "test"):
             for (y, a), members in getattr(dataset, name).groups().items():
                 group = ", ".join([dataset.classes[y], *dataset.attributes[a : a + 1]])
-                print(f"{name:<6}{len(members):>7,}  {group}")
+                lines.append([name, f"{len(members):,}", group])
+        print(f"{dataset.source}\n\n{data.markdown(lines)}\n")
         plots.write(picture, data.draw_groups(dataset))
         print(f"Wrote {picture}")

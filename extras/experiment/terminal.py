@@ -36,11 +36,11 @@ def refuse(headline: str, problems: Sequence[str]) -> None:
 
 
 def progress(label: str, total: int, unit: str) -> tqdm:
-    """A bar with `update(n)`, for a `with`. A log gets a line only now and then."""
+    """A line with `update(n)`, for a `with`. A log gets it only now and then."""
     pause = 0.2 if sys.stderr.isatty() else 20
-    return tqdm(
-        total=total, desc=label, unit=unit, leave=False, mininterval=pause, delay=pause
-    )
+    line = f"{label}: {{n:,.0f}} of {{total:,}} {unit}s, {{remaining}} to go"
+    timing = {"mininterval": pause, "delay": pause, "miniters": 0, "smoothing": 0}
+    return tqdm(total=total, bar_format=line, leave=False, **timing)
 
 
 def command(*flags: object) -> str:

@@ -41,9 +41,11 @@ def main(argv: Sequence[str] | None = None) -> None:
                 seeds = range(first, first + count)
             machine = {x: getattr(args, x) for x in ("data", "device", "jobs")}
             records = study.train(chosen, args.out / name, machine, seeds)
-            sweep.write(args.out / f"{name}.json", records)
+            sweep.write(
+                args.out / f"{name}.json", sweep.Sweep(args.out, records=records)
+            )
         else:
-            records = sweep.read(file)
+            records = sweep.read(file).records
             print("Stored runs. --out FOLDER trains a study anew.")
         print(study.table(chosen, records))
 

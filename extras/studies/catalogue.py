@@ -35,4 +35,4 @@ STUDIES = {
 
 
 def stored(name: str) -> list[sweep.Record]:
-    return sweep.read(STORED / f"{name}.json")
+    return sweep.read(STORED / f"{name}.json").records

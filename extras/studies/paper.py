@@ -16,7 +16,7 @@ Decides   Div minus ERM with the warm-up, and Div minus the placebo, paired by s
 from .study import Cell, Part, Study
 
 COLD = dict(dataset="mnist-cifar", preset="paper", epochs=50, schedule="constant")
-COLD |= dict(bfloat16=False)
+COLD |= dict(erm_lr=0.0, bfloat16=False)
 WARM = COLD | dict(warmup=5)
 SEEDS = range(5, 10)
 ALL, SEL = "all_best_epoch", "head_best_epoch"

@@ -1,7 +1,6 @@
 """Rows beside the command's: what fewer labels give, and a rival."""
 
 from dataclasses import replace
-from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +9,7 @@ from torch import Tensor
 from diversevit import ViT, data
 
 from ..experiment.methods import selection
-from ..experiment.methods.judge import Judge
+from ..experiment.methods.judge import Judge, judged
 from ..experiment.methods.scores import Scores
 from ..experiment.methods.selection import Row
 
@@ -63,12 +62,12 @@ def dfr(scores: Scores) -> Row:
         return b.accuracy(by_a) + a.accuracy(by_b)
 
     weights = regression(inputs, val, classes, max(PENALTIES, key=held_out))
-    return cast(Row, scores.dataset.scores(lambda x: standard(features(x)) @ weights))
+    return scores.dataset.scores(lambda x: standard(features(x)) @ weights)
 
 
 def with_fewer_labels(model: ViT, dataset: data.Dataset, seed: int) -> dict[str, Row]:
     """`factors` on 16 and 64 validation images, even among the groups. And DFR."""
-    scores = Scores(model, dataset)
+    scores = Scores(model, judged(dataset, model.config))
     generator = torch.Generator().manual_seed(seed)
     groups = list(dataset.val.groups().values())
     groups = [x[torch.randperm(len(x), generator=generator)] for x in groups]

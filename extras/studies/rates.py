@@ -26,6 +26,7 @@ import statistics
 
 from diversevit import MINI_RECIPE
 
+from ..experiment.runs.plan import TITLES
 from ..experiment.runs.sweep import Record
 from ..experiment.settings.config import Settings
 from ..experiment.views import sweeps
@@ -49,7 +50,7 @@ def at(dataset: str, method: str, rate: float = RATE, way: str = "") -> Cell:
 
 def at_its_best(records: list[Record], dataset: str, method: str, way: str) -> Cell:
     cells = [at(dataset, method, rate, way) for rate in RATES]
-    return max(cells, key=lambda cell: sweeps.validation(cell.among(records), way))
+    return max(cells, key=lambda cell: sweeps.mean(cell.among(records), way))
 
 
 def early(dataset: str) -> Cell:
@@ -80,7 +81,7 @@ PAIRS = []
 for name, seeds in SEEDS.items():
     PARTS.append(Part(on(name, loss="eq6,warm-up,placebo"), seeds, {"lr": RATES}))
     PARTS.append(Part(on(name, div_until=0.2), seeds))
-    others = {sweeps.title(x): at(name, x) for x in ("erm", "erm-warmup", "placebo")}
+    others = {TITLES.get(x, x): at(name, x) for x in ("erm", "erm-warmup", "placebo")}
     for label, other in (others | {"Div in the first fifth": early(name)}).items():
         PAIRS.append((f"{name}: (Div) - ({label})", at(name, "div"), other))
 for rate in DEEP_RATES:

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 from diversevit import ViT, data
 
 from ..experiment import api
-from ..experiment.methods.selection import Row
 from ..experiment.runs import models, store, sweep
 from ..experiment.runs.given import images_for
 from ..experiment.runs.sweep import Record
 from ..experiment.settings.config import Settings, from_stored
 from ..experiment.views import sweeps
+from ..experiment.views.table import paired
 
 FIRST_TUNING_SEED = 100
-Probe = Callable[[ViT, data.Dataset, int], dict[str, Row]]
+Probe = Callable[[ViT, data.Dataset, int], data.Rows]
 
 
 class Part(NamedTuple):
@@ -41,8 +41,11 @@ class Cell(NamedTuple):
         wanted = recipe(self.settings), self.method
         return [x for x in records if (recipe(x["settings"]), x["method"]) == wanted]
 
+    def rows(self, records: list[Record]) -> list[data.Row]:
+        return sweeps.rows_of(self.among(records), self.way)
+
     def values(self, records: list[Record], figure: str = "ood") -> dict[int, float]:
-        return sweeps.values(self.among(records), f"{self.way}.{figure}")
+        return {row["seed"]: row[figure] for row in self.rows(records)}
 
 
 class Study(NamedTuple):
@@ -91,13 +94,18 @@ def trimmed(record: Record, study: Study) -> Record:
     return record
 
 
+def varying(records: list[Record]) -> list[str]:
+    """The settings in which the cells differ."""
+    names = dict.fromkeys(name for record in records for name in record["settings"])
+    values = {x: {repr(record["settings"].get(x)) for record in records} for x in names}
+    return [name for name in names if len(values[name]) > 1]
+
+
 def table(study: Study, records: list[Record]) -> str:
-    names = dict.fromkeys(name for x in records for name in x["figures"] if "." in name)
-    ways = dict.fromkeys(name.split(".")[0] for name in names)
+    text = sweeps.table(sweep.Sweep(Path(), varying(records), {}, records), "all")
     main = sweeps.main_column(records)
     lines = [["difference", "mean", "seeds above 0"]]
     for label, above, below in study.pairs:
-        values = above.values(records, main), below.values(records, main)
-        lines.append([label, *sweeps.difference(*values)])
-    text = sweeps.table(records, list(ways))
-    return f"{text}\n\n{data.aligned(lines)}" if study.pairs else text
+        gain = paired(above.rows(records), below.rows(records), main)
+        lines.append([label, *(gain or ["", ""])])
+    return f"{text}\n\n{data.markdown(lines)}" if study.pairs else text

@@ -77,7 +77,10 @@ def collage(name: str, cache: Path, correlation: float, seed: int) -> data.Datas
     data.check_up_to(1, {"correlation": correlation}, "correlation")
     stored = name == "mnist-cifar"
     with reading(downloads.mnist_cifar_file(cache)) if stored else nullcontext():
-        made = data.make(name, correlation, seed, cache)
+        return as_collage(data.make(name, correlation, seed, cache))
+
+
+def as_collage(made: data.Dataset) -> data.Dataset:
     if type(made) is data.Dataset and len(made.classes) == len(made.attributes):
         return Collage(**vars(made), meant=made.classes)
     return made

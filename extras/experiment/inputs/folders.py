@@ -1,5 +1,6 @@
 """A folder of labelled images as a `Dataset`, cached on disk."""
 
+import itertools
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,6 @@ from torch import Tensor, nn
 import diversevit as dv
 from diversevit import data
 
-from .. import edits
 from ..files import file_digest, reading, text_digest, weights_digest
 from . import images
 from .labels import OwnDataset, checked, leaks
@@ -65,12 +65,11 @@ def content(file: Path) -> str:
 def cache_key(
     contents: list[str], size: tuple[int, int], crop: bool, trunk: nn.Module | None
 ) -> str:
-    """A digest of all that the rows depend on."""
+    """A digest of all that the rows depend on, but for the trunk's code."""
     side = size[0] if size[0] == size[1] else size
     config = getattr(trunk, "config", None)
     settings = [getattr(config, name, None) for name in ("heads", "eps")]
-    source = [] if trunk is None else edits.stamp(edits.edited(edits.TRUNK))
-    return text_digest([contents, side, crop, weights_digest(trunk), settings, *source])
+    return text_digest([contents, side, crop, weights_digest(trunk), settings])
 
 
 @torch.no_grad()
@@ -93,10 +92,22 @@ def cached_rows(
     def finished() -> int:
         return path.stat().st_size // row.nbytes if path.exists() else 0
 
+    def holds() -> bool:
+        """An edit to the trunk changes its tokens, and a comment does not."""
+        if trunk is None or not finished():
+            return True
+        first = files[: min(finished(), 2)]
+        fresh = encode(torch.stack([images.decode(x, size, crop)[0] for x in first]))
+        stored = np.fromfile(path, row.dtype, fresh.size)
+        return np.allclose(stored, fresh.ravel(), rtol=2e-3, atol=2e-3)
+
     files = list(contents)
     row = encode(torch.zeros(1, 3, *size, dtype=torch.uint8))
     key = cache_key(list(contents.values()), size, crop, trunk)
     path = cache / f"rows-v{VERSION}-{key}.{row.dtype}"
+    numbers = itertools.count(1)
+    while not holds():
+        path = cache / f"rows-v{VERSION}-{key}-{next(numbers)}.{row.dtype}"
     if finished() < len(files):
         cache.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(cache / f".{key}.lock"):

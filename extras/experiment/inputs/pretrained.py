@@ -79,10 +79,6 @@ def folder_of(name: str, cache: Path | None = None) -> Path:
     return folder
 
 
-def pair(value: Any) -> tuple[int, int]:
-    return (value[0], value[1]) if isinstance(value, list | tuple) else (value, value)
-
-
 def read_config(path: Path) -> dict[str, Any]:
     """config.json with its defaults, if our model can be what it describes."""
     stored = json.loads(path.read_bytes())
@@ -100,7 +96,7 @@ def read_config(path: Path) -> dict[str, Any]:
         "num_register_tokens": not stored.get("num_register_tokens"),
         "quantization_config": not stored.get("quantization_config"),
         "pruned_heads": not stored.get("pruned_heads"),
-        "patch_size": len(set(pair(stored["patch_size"]))) == 1,
+        "patch_size": len(set(data.sides(stored["patch_size"]))) == 1,
         "num_channels": stored["num_channels"] in (1, 3),
     }
     for field, can in followed.items():
@@ -168,7 +164,7 @@ def adapt(
     patch = shape.patch_size
     # Positions were learnt on a grid, which is resized as a picture would be.
     cls, grid = weights["trunk.position"].tensor_split([1], dim=1)
-    learnt = [side // patch for side in pair(stored["image_size"])]
+    learnt = [side // patch for side in data.sides(stored["image_size"])]
     if math.prod(learnt) != grid.shape[1]:
         raise InputError(
             f"{path}: image_size = {stored['image_size']} does not fit the "
@@ -202,7 +198,7 @@ def shape_of(stored: dict[str, Any]) -> dict[str, Any]:
         mlp_dim = int(D * stored["mlp_ratio"])
     return {
         "image_size": (224, 224),
-        "patch_size": pair(stored["patch_size"])[0],
+        "patch_size": data.sides(stored["patch_size"])[0],
         "dim": D,
         "depth": stored["num_hidden_layers"],
         "heads": H,
@@ -239,7 +235,7 @@ def from_pretrained(name_or_folder: str | Path, **changes: Any) -> ViT:
             "reads the class token alone. Give classes=N to start a new one"
         )
     fields |= changes
-    fields["image_size"] = pair(fields["image_size"])
+    fields["image_size"] = data.sides(fields["image_size"])
     shape = ViTConfig(**fields)
     if any(side % shape.patch_size for side in shape.image_size):
         wanted = f"a multiple of this model's patch size, {shape.patch_size}"

@@ -1,6 +1,7 @@
 """`Dataset.of`: PyTorch data sets as the experiment's data."""
 
 import hashlib
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from .labels import OwnDataset, checked, leaks, rank
 from .listing import NO_VALUE, Entry, check_count, tidy
 
 MAX_BYTES = 8 * 10**9  # of one split
+READ_TWICE = 200  # training images, to see whether their transform is random
 
 
 class Item(NamedTuple):
@@ -88,7 +90,8 @@ def value_of(value: Any, what: str, where: str) -> int | str:
     raise data.InputError(f"{where}: the {what} must be {wanted}: {value!r:.60}")
 
 
-def read(source: Any, name: str, size: images.Size | None) -> list[Item]:
+def items_of(source: Any, name: str, about: float = math.inf) -> Iterable[Any]:
+    """All of them or, spread over a source that has a length, `about` so many."""
     if isinstance(source, DataLoader):
         raise data.InputError(f"{name} is a DataLoader: give its .dataset")
     indexed = hasattr(source, "__getitem__")
@@ -98,10 +101,31 @@ def read(source: Any, name: str, size: images.Size | None) -> list[Item]:
         wanted = "(image, label), as a TensorDataset does"
         raise data.InputError(f"{name} must yield {wanted}")
     if indexed and hasattr(source, "__len__"):  # it need not raise at its end
-        source = map(source.__getitem__, range(len(source)))
+        step = max(math.ceil(len(source) / about), 1)
+        return map(source.__getitem__, range(0, len(source), step))
+    return source
+
+
+def content(pixels: Tensor) -> bytes:
+    return hashlib.sha256(pixels.numpy().tobytes()).digest()
+
+
+def refuse_random(train: Any, items: list[Item], size: images.Size | None) -> None:
+    known = {content(item.pixels) for item in items}
+    for item in itertools.islice(items_of(train, "train", READ_TWICE), READ_TWICE):
+        if content(pixels_of(item[0], "train", size)) not in known:
+            raise data.InputError(
+                "train gives other pixels each time, and we read each image only once: "
+                "its random transform would be frozen for all epochs. Take that out, "
+                "and set augment=True for our shifts and mirrors. "
+                "To train on one fixed draw, give list(train)"
+            )
+
+
+def read(source: Any, name: str, size: images.Size | None) -> list[Item]:
     found: list[Item] = []
     held = 0
-    for i, item in enumerate(source):
+    for i, item in enumerate(items_of(source, name)):
         where = f"{name}[{i}]"
         if not isinstance(item, tuple | list) or len(item) not in (2, 3):
             wanted = "(image, label) or (image, label, attribute)"
@@ -220,7 +244,7 @@ def dataset_of(
 ) -> data.Dataset:
     """Images are PIL's, or tensors in bytes or in 0 to 1, with any number of channels.
 
-    Each is read once, now. `classes` and `attributes` give names to the numbers.
+    Each is read now, for all epochs. `classes` and `attributes` name the numbers.
     """
     sources = {"train": train, "val": val, "test": test}
     if id_test is not None:
@@ -228,6 +252,7 @@ def dataset_of(
     if size is not None:
         size = images.sides(size)
     parts = {split: read(source, split, size) for split, source in sources.items()}
+    refuse_random(train, parts["train"], size)
     every = [item for items in parts.values() for item in items]
     channels = channels_of(every)
     in_bytes = all(item.pixels.dtype == torch.uint8 for item in every)
@@ -242,8 +267,8 @@ def dataset_of(
         for x in every
     ]
     checked(entries, name, "third item")
-    class_names = list(dict.fromkeys(labels.values()))
-    value_names = list(dict.fromkeys(values.values()))
+    class_names = list(labels.values())
+    value_names = list(values.values())
 
     def stacked(items: list[Item]) -> data.Split:
         pixels = [item.pixels for item in items]
@@ -259,7 +284,6 @@ def dataset_of(
         return split
 
     splits = {split: stacked(items) for split, items in parts.items()}
-    contents = (x.numpy().tobytes() for split in splits.values() for x in split.inputs)
-    warnings = leaks(entries, (hashlib.sha256(x).digest() for x in contents))
+    warnings = leaks(entries, (content(x) for y in splits.values() for x in y.inputs))
     source = f"{name} ({len(every):,} images in memory)"
     return OwnDataset(source, class_names, value_names, **splits, warnings=warnings)

@@ -1,6 +1,7 @@
 """Blocks that compute what `Block` does in fewer steps, and a model built of them."""
 
 import math
+from collections.abc import Iterator
 from typing import TypeVar
 
 import torch
@@ -8,12 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import diversevit as dv
-from diversevit import Block, Keep, Seen, Trunk, ViT, ViTConfig
-
-from .. import edits
+from diversevit import Block, Trunk, ViT, ViTConfig, data
 
 Heads = tuple[list[Tensor], list[Tensor]]  # what `Block.attention` returns
 Layer = TypeVar("Layer", bound=nn.Module)
+MOST_TOKENS = 2**25  # numbers of the trunk's output that may be held for one split
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -31,11 +31,7 @@ class FusedBlock(Block):
     every head's keys and values, and the heads are just more queries.
     """
 
-    def forward(
-        self, tokens: Tensor, keep: Keep = None, seen: Seen = None, n: int | None = None
-    ) -> Tensor:
-        if keep is not None or seen is not None or n is not None:
-            return super().forward(tokens, keep, seen, n)
+    def forward(self, tokens: Tensor) -> Tensor:  # type: ignore[override]
         x = self.norm1(tokens)
         if self.d == x.shape[2] and self.q.bias is None:
             y = tokens + self.folded(x)
@@ -82,7 +78,7 @@ class LastBlock(Block):
 
 
 class WindowedBlock(Block):
-    """The control for `place`: each head attends only to its own run of patches."""
+    """For the loss `windows`: each head attends only to its own run of patches."""
 
     def __init__(self, config: ViTConfig, residual: bool) -> None:
         super().__init__(config, residual)
@@ -114,8 +110,25 @@ class FastWindowedBlock(LastBlock, WindowedBlock):
 class ToolTrunk(Trunk):
     """Only the tool's own models have it. It lets tokens, (B, N, D), pass."""
 
-    short_cuts: frozenset[str] = frozenset()
     rounds = False  # to bfloat16, but only here and in training: Eq. 4 needs float32
+
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__(config)
+        self.known: dict[int, tuple[data.Split, list[Tensor]]] = {}
+
+    def train(self, mode: bool = True) -> "ToolTrunk":
+        if mode:
+            self.known.clear()
+        return super().train(mode)
+
+    def tokens(self, split: data.Split, batches: Iterator[Tensor]) -> Iterator[Tensor]:
+        """For scoring. Until it trains again, it passes each split only once."""
+        if len(split) * self.position.numel() > MOST_TOKENS:
+            return batches
+        if id(split) not in self.known:
+            with torch.no_grad(), dv.evaluating(self):
+                self.known[id(split)] = split, [self(x.to(self.cls)) for x in batches]
+        return iter(self.known[id(split)][1])
 
     def forward(self, images: Tensor) -> Tensor:
         if images.ndim == 3:
@@ -141,22 +154,24 @@ def with_windows(model: ViT) -> ViT:
 
 
 @torch.random.fork_rng(devices=[])
-def faster(model: ViT, short_cuts: frozenset[str], bfloat16: bool = False) -> ViT:
-    """Build a model of the tool's own on from a plain one. Its weights stay."""
-    config = model.config
-    if type(model.trunk) is dv.Trunk:
-        trunk = ToolTrunk(model.trunk.config)
-        trunk.short_cuts = short_cuts
-        trunk.rounds = bfloat16
-        if edits.BLOCKS in short_cuts:
-            trunk.blocks = nn.Sequential(*[FusedBlock(config) for _ in trunk.blocks])
-        model.trunk = rebuilt(model.trunk, trunk)
-    if edits.BLOCKS in short_cuts:
-        kind = FastWindowedBlock if type(model.last) is WindowedBlock else LastBlock
-        model.last = rebuilt(model.last, kind(config, config.residual))
+def taking_tokens(model: ViT) -> ViT:
+    model.trunk = rebuilt(model.trunk, ToolTrunk(model.trunk.config))
     return model
 
 
-def takes(model: ViT, short_cut: str) -> bool:
-    """No model that comes from a user takes any."""
-    return isinstance(model.trunk, ToolTrunk) and short_cut in model.trunk.short_cuts
+@torch.random.fork_rng(devices=[])
+def faster(model: ViT, bfloat16: bool = False) -> ViT:
+    """Give a plain model the faster blocks. Its weights stay."""
+    config = model.config
+    trunk = ToolTrunk(config)
+    trunk.rounds = bfloat16
+    trunk.blocks = nn.Sequential(*[FusedBlock(config) for _ in trunk.blocks])
+    model.trunk = rebuilt(model.trunk, trunk)
+    kind = FastWindowedBlock if type(model.last) is WindowedBlock else LastBlock
+    model.last = rebuilt(model.last, kind(config, config.residual))
+    return model
+
+
+def is_fast(model: nn.Module) -> bool:
+    """No model is that comes from a user, or from edited files."""
+    return isinstance(model.last, LastBlock)

@@ -55,12 +55,16 @@ class Graphed:
         buffers = [buffer.clone() for buffer in model.buffers()]
         state = self.generator.get_state()
         self.step(model, recipe)
+        draws = not torch.equal(
+            self.generator.get_state(), state
+        )  # as the placebo does
         self.generator.set_state(state)
         for buffer, before in zip(model.buffers(), buffers, strict=True):
             buffer.copy_(before)
 
         self.graph = torch.cuda.CUDAGraph()
-        self.graph.register_generator_state(self.generator)
+        if draws and torch.__version__ < "2.14":  # later ones register it themselves
+            self.graph.register_generator_state(self.generator)
         stream = torch.cuda.current_stream()
         with torch.cuda.graph(self.graph, None, stream, "thread_local"):
             self.step(model, recipe)

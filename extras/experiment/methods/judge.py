@@ -1,5 +1,6 @@
 """Splits that weigh their groups, so that the shortcut cannot raise a score."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diversevit import ViT, data
+from diversevit import ViTConfig, data
+
+from .blocks import ToolTrunk
 
 Group = tuple[int, int]  # a class, and a value of the attribute
 
@@ -28,6 +31,7 @@ class Judge(data.Split):
     by: str
     at_once: int  # how many images a pass can take
     among: Tensor  # the images that count
+    trunk: ToolTrunk | None = None  # if given, `batches` are its tokens
 
     @staticmethod
     def of(split: data.Split, by: str = "mean", at_once: int = 100) -> "Judge":
@@ -39,7 +43,8 @@ class Judge(data.Split):
         return self.source.batch(index)
 
     def batches(self, size: int = 100) -> Iterator[Tensor]:
-        return super().batches(min(size, self.at_once))
+        batches = super().batches(min(size, self.at_once))
+        return self.trunk.tokens(self.source, batches) if self.trunk else batches
 
     @cached_property
     def members(self) -> dict[Group, Tensor]:
@@ -119,7 +124,7 @@ class Judged(data.Dataset):
     val: Judge
     test: Judge
 
-    def scores(self, predict: Callable[[data.Split], Tensor]) -> dict[str, float]:
+    def scores(self, predict: Callable[[data.Split], Tensor]) -> data.Row:
         test, val = predict(self.test), predict(self.val)
         row = super().scores(lambda x: test if x is self.test else predict(x))
         row["test"] = replace(self.test, by="plain").accuracy(test)
@@ -137,15 +142,19 @@ class Judged(data.Dataset):
         return row
 
 
-def at_once(model: ViT) -> int:
+def tokens_in(shape: ViTConfig) -> int:
+    """N."""
+    return 1 + math.prod(math.ceil(x / shape.patch_size) for x in shape.image_size)
+
+
+def at_once(shape: ViTConfig) -> int:
     """How many images a plain pass can take: each head holds N × N numbers for each."""
-    N = model.trunk.position.shape[1]
-    return max(2**25 // (model.config.heads * N**2), 1)
+    return max(2**25 // (shape.heads * tokens_in(shape) ** 2), 1)
 
 
-def judged(dataset: data.Dataset, model: ViT, by: str = "mean") -> Judged:
+def judged(dataset: data.Dataset, shape: ViTConfig, by: str = "mean") -> Judged:
     """`by` is how the validation split chooses."""
-    n = at_once(model)
+    n = at_once(shape)
     names = dataset.source, dataset.classes, dataset.attributes
     val, test = Judge.of(dataset.val, by, n), Judge.of(dataset.test, "mean", n)
     id_test = Judge.of(dataset.id_test, "plain", n) if dataset.id_test else None

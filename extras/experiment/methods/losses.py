@@ -2,20 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import diversevit as dv
 from diversevit import Recipe, ViT, data
 
-from .. import edits
-from .blocks import takes
+from .blocks import is_fast
 from .replay import finish
 
 Objective = Callable[[ViT, Tensor, Tensor, Recipe], tuple[Tensor, Tensor]]
@@ -25,12 +22,9 @@ class Batch:
     """A training step, for a `penalty(grads, batch)`."""
 
     def __init__(
-        self, model: ViT, images: Tensor, labels: Tensor, seen: dv.Seen = None
+        self, model: ViT, images: Tensor, labels: Tensor, seen: dict[str, Any]
     ) -> None:
-        """`seen` is what a pass has noted, with its logits. Without it, one is made."""
-        if seen is None:
-            seen = {}
-            seen["logits"] = model(images, seen=seen)
+        """`seen` is what the pass has noted, with its logits."""
         self.model = model
         self.images = images
         self.labels = labels
@@ -53,18 +47,16 @@ class Batch:
         """What each head answers when it is kept alone, (B, H, classes)."""
         alone = []
         for i in range(len(self.seen["heads"])):
-            if takes(self.model, edits.REPLAY):
+            if is_fast(self.model):
                 heads = dv.prune(self.seen["heads"], [i])
                 alone.append(finish(self.model, self.tokens[:, :1], heads))
-            elif takes(self.model, edits.TRUNK_ONCE):
-                alone.append(self.model(self.tokens, [i]))
             else:
                 alone.append(self.model(self.images, [i]))
         return torch.stack(alone, dim=1)
 
     def gradients(self, n: int) -> Tensor:
         """Eq. 4 for the first n images."""
-        if n < len(self.images) and takes(self.model, edits.FEW_GRADIENTS):
+        if n < len(self.images) and is_fast(self.model):
             return dv.head_gradients(self.model, self.tokens[:n])[1]
         return dv.by_head(self.logits, self.seen["heads"], self.x)[:n]
 
@@ -128,53 +120,53 @@ def scores_loss(grads: Tensor, batch: Batch) -> Tensor:
     return overlap(scores.transpose(0, 1).flatten(1)[None, :, None])
 
 
-def place_loss(grads: Tensor) -> Tensor:
-    """Heads should read different places. For heads that each learn to classify alone.
-
-    map_i = |∇x_i| at each token, scaled to sum to 1, and averaged over the images
-    L     = the mean over pairs i ≠ j of cos(map_i, map_j)
-    """
-    maps = F.normalize(grads.norm(dim=3), p=1, dim=2).mean(dim=0)  # (H, N)
-    units = F.normalize(maps, dim=1)
-    H = len(maps)
-    return 2 * (units @ units.T).triu(diagonal=1).sum() / max(H * (H - 1), 1)
-
-
 OURS = {
     "on-data": Loss(on_data_loss),
-    "place": Loss(place_loss, heads_alone=True),
     "scores": Loss(scores_loss),
     "windows": Loss(None, heads_alone=True),
 }
 
-# What stands in for `objective`. Each takes its L_ERM from there ----------------------
+# Other losses for `training`. Each goes through `objective` ---------------------------
+
+
+class HeadsAlone(nn.Module):
+    """Its logits are those of each head by itself, (B, classes, H)."""
+
+    def __init__(self, model: ViT, labels: Tensor) -> None:
+        super().__init__()
+        self.model = model
+        self.labels = labels
+
+    def forward(self, images: Tensor, seen: dict[str, Any]) -> Tensor:
+        seen["logits"] = self.model(images, seen=seen)
+        return Batch(self.model, images, self.labels, seen).head_logits().mT
 
 
 def penalised(
     loss: Loss, model: ViT, images: Tensor, labels: Tensor, recipe: Recipe
 ) -> tuple[Tensor, Tensor]:
     """Eq. 7 with any penalty in L_Div's place."""
-    batches: list[Batch] = []
+    values: list[Tensor] = []
 
-    def note(_: ViT, args: Any, kwargs: dict[str, Any], logits: Tensor) -> Tensor:
-        hook.remove()
-        seen = kwargs.get("seen")
-        batches.append(
-            Batch(model, args[0], labels, seen and seen | {"logits": logits})
-        )
-        return batches[0].head_logits().mT if loss.heads_alone else logits
+    def penalty(logits: Tensor, seen: dict[str, Any], recipe: Recipe) -> Tensor:
+        assert loss.penalty is not None
+        batch = Batch(model, images, labels, {"logits": logits} | seen)
+        grads = batch.gradients(recipe.div_batch)
+        value = loss.penalty(grads, batch) if loss.takes_batch else loss.penalty(grads)
+        values.append(one_number(value))
+        return values[-1]
 
-    targets = labels
+    if loss.penalty is None:
+        recipe = replace(recipe, lam=0)
     if loss.heads_alone:
-        targets = labels[:, None].expand(-1, model.config.heads)
-    with model.register_forward_hook(note, with_kwargs=True) as hook:
-        total, l_erm = dv.objective(model, images, targets, replace(recipe, lam=0))
-    if loss.penalty is None or recipe.lam == 0:
-        return total, l_erm
-
-    grads = batches[0].gradients(recipe.div_batch)
-    value = loss.penalty(grads, batches[0]) if loss.takes_batch else loss.penalty(grads)
-    return total + recipe.lam * one_number(value), l_erm
+        each = labels[:, None].expand(-1, model.config.heads)
+        found = dv.objective(HeadsAlone(model, labels), images, each, recipe, penalty)
+    else:
+        found = dv.objective(model, images, labels, recipe, penalty)
+    if recipe.lam and not values:
+        problem = "Your `objective` never calls its `penalty`"
+        raise data.InputError(f"{problem}, so it cannot train another loss")
+    return found
 
 
 def one_number(value: object) -> Tensor:
@@ -196,45 +188,20 @@ def eq_7(
 ) -> tuple[Tensor, Tensor]:
     """`objective`. Where it may, it skips the gradients that L_Div does not read."""
     few = recipe.lam and recipe.div_batch < len(images)
-    if few and takes(model, edits.FEW_GRADIENTS):
+    if few and is_fast(model):
         return penalised(Loss(dv.diversity_loss), model, images, labels, recipe)
     return dv.objective(model, images, labels, recipe)
 
 
-def every_layer(
-    model: ViT, images: Tensor, labels: Tensor, recipe: Recipe
-) -> tuple[Tensor, Tensor]:
-    """Eq. 7 with the mean L_Div of all attention layers, as the paper's text allows."""
-    layers: list[dict[str, Any]] = [{} for _ in model.trunk.blocks]
-
-    def noting(seen: dv.Seen, _: nn.Module, args: Any) -> Any:
-        return args[0], None, seen
-
-    def penalty(grads: Tensor, batch: Batch) -> Tensor:
-        each = [dv.by_head(batch.logits, seen["heads"], seen["x"]) for seen in layers]
-        each = [own[: recipe.div_batch] for own in each] + [grads]
-        return torch.stack([dv.diversity_loss(own) for own in each]).mean()
-
-    with ExitStack() as hooks:
-        for block, seen in zip(model.trunk.blocks, layers, strict=True):
-            hooks.enter_context(block.register_forward_pre_hook(partial(noting, seen)))
-        return penalised(Loss(penalty), model, images, labels, recipe)
-
-
 def placebo(
-    objective: Objective,
-    signs: torch.Generator,
-    model: ViT,
-    images: Tensor,
-    labels: Tensor,
-    recipe: Recipe,
+    signs: torch.Generator, model: ViT, images: Tensor, labels: Tensor, recipe: Recipe
 ) -> tuple[Tensor, Tensor]:
     """The control for Eq. 7: noise as large as λ L_Div's gradient, in no direction.
 
     Each entry of that gradient on the weights gets a random sign. The term `push` has
     the result as its gradient.
     """
-    total, l_erm = objective(model, images, labels, recipe)
+    total, l_erm = eq_7(model, images, labels, recipe)
     if recipe.lam == 0:
         return total, l_erm
     weights = [weight for weight in model.parameters() if weight.requires_grad]

@@ -8,10 +8,7 @@ from torch import Tensor
 import diversevit as dv
 from diversevit import ViT, data
 
-from .. import edits
-from .blocks import takes
-
-MOST_TOKENS = 2**27  # numbers of the trunk's output that may be held for one split
+MOST_LOGITS = 2**27  # that are remembered for one split
 
 
 def finish(model: ViT, cls: Tensor, heads: list[Tensor]) -> Tensor:
@@ -24,29 +21,34 @@ def finish(model: ViT, cls: Tensor, heads: list[Tensor]) -> Tensor:
     return model.classifier(model.norm(y[:, 0]))
 
 
+def fold(weights: dict[str, Tensor], row: data.Row) -> dict[str, Tensor]:
+    """Put a row's factors into W_o, and its shift into a bias. Returns the old two."""
+    before = {x: weights[x].clone() for x in ("last.out.weight", "classifier.bias")}
+    w_o, bias = [weights[name] for name in before]
+    factors = w_o.new_tensor(row["factors"])
+    w_o *= factors.repeat_interleave(w_o.shape[1] // len(factors))
+    bias += bias.new_tensor(row["shift"])
+    return before
+
+
 class Outputs:
-    """`outputs(keep)` is `predict(model, split, keep)`, by the shortest way allowed."""
+    """`outputs(keep)` is `predict(model, split, keep)`, or else a replay of it."""
 
     @torch.no_grad()
-    def __init__(self, model: ViT, split: data.Split) -> None:
+    def __init__(self, model: ViT, split: data.Split, replays: bool) -> None:
         self.model = model
-        self.split = self.inputs = split
+        self.split = split
+        self.replays = replays
         self.H = model.config.heads
-        self.replays = takes(model, edits.REPLAY)
         self.known: dict[tuple[int, ...], Tensor] = {}
-        batches = (images.to(dv.device_of(model)) for images in split.batches())
-        small = len(split) * model.trunk.position.numel() <= MOST_TOKENS
-        with dv.evaluating(model):
-            if self.replays:
-                parts = [self.noted(images) for images in batches]
-                self.cls, self.heads = map(torch.cat, zip(*parts, strict=True))
-            elif small and takes(model, edits.TRUNK_ONCE):
-                tokens = torch.cat([model.trunk(images) for images in batches])
-                self.inputs = data.Split(tokens, split.labels)
+        if replays:
+            with dv.evaluating(model):
+                parts = [self.noted(images) for images in split.batches()]
+            self.cls, self.heads = map(torch.cat, zip(*parts, strict=True))
 
     def noted(self, images: Tensor) -> tuple[Tensor, Tensor]:
         seen: dict[str, Any] = {}
-        self.model(images, seen=seen)
+        self.model(images.to(dv.device_of(self.model)), seen=seen)
         return seen["tokens"][:, :1].clone(), torch.stack(seen["heads"], dim=1)
 
     @torch.no_grad()
@@ -62,12 +64,41 @@ class Outputs:
             heads = heads if keep is None else dv.prune(heads, keep)
             logits = finish(self.model, self.cls, heads).cpu()
         else:
-            logits = dv.predict(self.model, self.inputs, keep)
-        if len(self.known) * logits.numel() < MOST_TOKENS:
+            logits = dv.predict(self.model, self.split, keep)
+        if len(self.known) * logits.numel() < MOST_LOGITS:
             self.known[key] = logits
         return logits
 
     def scaled(self, factors: Tensor, among: Tensor | slice = slice(None)) -> Tensor:
-        """The logits of some images, with each head multiplied by its factor."""
+        """The replay of some images, with each head multiplied by its factor."""
         heads = self.heads[among] * factors.to(self.heads)[:, None, None]
         return finish(self.model, self.cls[among], list(heads.unbind(1))).cpu()
+
+    @torch.no_grad()
+    def of(self, row: data.Row) -> Tensor:
+        """The logits with a row's choice of heads."""
+        if "factors" not in row:
+            return self(row["keep"])
+        if self.replays:
+            return self.scaled(torch.tensor(row["factors"])) + torch.tensor(
+                row["shift"]
+            )
+        before = fold(self.model.state_dict(), row)
+        try:
+            return dv.predict(self.model, self.split)
+        finally:
+            self.model.load_state_dict(before, strict=False)
+
+
+def can_replay(model: ViT, split: data.Split) -> bool:
+    """Whether a replay gives the model's own logits, for all heads and each alone."""
+    own = Outputs(model, split, replays=False)
+    sets = [None, *([i] for i in range(own.H))]
+    try:
+        replayed = list(map(Outputs(model, split, replays=True), sets))
+    except (AttributeError, LookupError, RuntimeError, TypeError):  # after an edit
+        return False
+    return all(
+        logits.shape == own(keep).shape and logits.allclose(own(keep), 1e-4, 1e-4)
+        for keep, logits in zip(sets, replayed, strict=True)
+    )

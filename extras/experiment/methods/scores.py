@@ -1,37 +1,44 @@
 """One model on one data set: the row of each way to choose heads."""
 
-from dataclasses import replace
-from typing import cast
-
 import torch
 
 from diversevit import ViT, data
 
+from ..inputs import datasets
 from . import selection
-from .judge import Judge, judged, unseen_classes
-from .replay import Outputs
-from .selection import Row, Rule, logits_of
+from .blocks import is_fast
+from .judge import Judge, Judged, unseen_classes
+from .replay import Outputs, can_replay
+from .selection import Row, Rule
 
 
 class Scores:
-    """Only `row` and `heads` read test data."""
+    """Only `row` and `heads` read test data.
 
-    def __init__(self, model: ViT, dataset: data.Dataset, by: str = "mean") -> None:
+    A replay may choose heads, if it gives the model's logits. Only for the tool's own
+    fast model does it score them too.
+    """
+
+    def __init__(self, model: ViT, dataset: Judged) -> None:
         self.model = model
-        self.dataset = judged(dataset, model, by)
+        self.dataset = dataset
         self.known: dict[int, Outputs] = {}
-        self.val = self.outputs(self.dataset.val)
+        val = dataset.val
+        if is_fast(model):
+            self.val = self.outputs(val)
+        else:
+            few = datasets.sample(val.source, min(val.at_once, 32))
+            self.val = Outputs(model, val, can_replay(model, few))
 
     def outputs(self, split: data.Split) -> Outputs:
         if id(split) not in self.known:
-            self.known[id(split)] = Outputs(self.model, split)
+            self.known[id(split)] = Outputs(self.model, split, is_fast(self.model))
         return self.known[id(split)]
 
     def row(self, choice: Row) -> Row:
-        figures = self.dataset.scores(lambda x: logits_of(self.outputs(x), choice))
-        return choice | cast(Row, figures)
+        return choice | self.dataset.scores(lambda x: self.outputs(x).of(choice))
 
-    def beside(self, run: data.Run, labels: int, seed: int) -> dict[str, Row]:
+    def beside(self, run: data.Run, labels: int, seed: int) -> data.Rows:
         """The rows of `fit`, and those of our other rules on validation images."""
         judge = self.dataset.val
         rules: dict[str, Rule] = {"all": selection.every, "head": selection.head}
@@ -40,9 +47,14 @@ class Scores:
         if self.val.replays and not unseen_classes(self.dataset):
             rules["factors"] = selection.factors
 
-        rows = {way: cast(Row, dict(row)) for way, row in run.rows.items()}
-        rows["all"]["keep"] = list(range(self.val.H))
-        rows["head"]["keep"] = sorted(run.keep)
+        rows = {way: dict(row) for way, row in run.rows.items()}
+        for way, keep in [("all", None), ("head", run.keep)]:
+            if "val" not in rows[way]:  # as with the splits that `table_1` has
+                rows[way] = self.row({"keep": keep}) | rows[way]
+            rows[way]["keep"] = keep
+        for row in rows.values():
+            if "keep" in row:
+                row["keep"] = sorted(row["keep"] or range(self.val.H))
         for way, rule in rules.items():
             if way not in rows:
                 rows[way] = self.row(rule(self.val, judge))
@@ -50,21 +62,6 @@ class Scores:
         asked = selection.disputed(self.val, labels, seed)
         rows["few"] = self.row(selection.few(self.val, asked))
         return rows
-
-    def leading(self, before: dict[str, Row]) -> dict[str, Row]:
-        """The rows in which this epoch beats those `before` on validation images."""
-        figures = {"mean": "val"}
-        if self.dataset.attributes:
-            figures["worst-group"] = "val_worst_group"
-        found = {}
-        for by, figure in figures.items():
-            judge = replace(self.dataset.val, by=by)
-            for way, rule in (("all", selection.every), ("head", selection.head)):
-                choice = rule(self.val, judge)
-                best = cast(float, before.get(lead(way, by), Row()).get(figure, -1))
-                if judge.accuracy(logits_of(self.val, choice)) > best:
-                    found[lead(way, by)] = self.row(choice)
-        return found
 
     def heads(self, suggests: list[int]) -> list[dict[str, float]]:
         """How often each head alone names the class, and the one the cue `suggests`."""
@@ -85,8 +82,3 @@ def share(values: torch.Tensor, judge: Judge) -> float:
     """In percent, with all groups weighted equally."""
     means = [values[index].double().mean() for index in judge.members.values()]
     return round(100 * float(torch.stack(means).mean()), 9)
-
-
-def lead(way: str, by: str) -> str:
-    """The name under which an epoch notes that it leads."""
-    return way if by == "mean" else f"{way}, {by}"

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypedDict
 
 import torch
 import torch.nn.functional as F
@@ -18,31 +17,8 @@ from .replay import Outputs
 FOLDS = 5
 PULL = 0.1  # towards factors of 1 and no shift, in units of one image's loss
 
-
-class Row(TypedDict, total=False):
-    """One choice of heads, and those of its accuracies in % that can be measured."""
-
-    keep: list[int]
-    factors: list[float]  # of the rule `factors`: one for each head,
-    shift: list[float]  # and one for each class's logit
-    id: float
-    ood: float  # on test images, with the attribute's values even within each class
-    test: float  # the plain mean over them
-    worst_group: float
-    val: float  # weighted as `ood` is
-    val_worst_group: float
-    held_out: float  # what the choice maximised, by cross-validation
-    epoch: int  # for the best epoch's rows
-
-
+Row = data.Row  # a rule gives its `keep`, and `factors` gives two more: see store.py
 Rule = Callable[[Outputs, Judge], Row]
-
-
-@torch.no_grad()
-def logits_of(outputs: Outputs, row: Row) -> Tensor:
-    if "factors" in row:
-        return outputs.scaled(torch.tensor(row["factors"])) + torch.tensor(row["shift"])
-    return outputs(row["keep"])
 
 
 def search(score: Callable[[list[int]], float], H: int) -> list[int]:
@@ -103,7 +79,7 @@ def held_out(rule: Rule, outputs: Outputs, judge: Judge) -> float:
         rest = judge.among[~torch.isin(judge.among, fold)]
         if len(rest):
             row = rule(outputs, replace(judge, among=rest))
-            logits[fold] = logits_of(outputs, row)[fold]
+            logits[fold] = outputs.of(row)[fold]
     return judge.accuracy(logits)
 
 
@@ -133,10 +109,6 @@ def few(outputs: Outputs, asked: Tensor) -> Row:
     return {"keep": search(probability, outputs.H)}
 
 
-def by_class(split: data.Split) -> Judge:
-    return Judge.of(data.Split(split.inputs, split.labels), "balanced")
-
-
 def blind(outputs: Outputs, early: Tensor) -> Row:
     """No OOD labels. Assumes that the shortcut is learnt first.
 
@@ -147,16 +119,3 @@ def blind(outputs: Outputs, early: Tensor) -> Row:
     was_right = (early == split.labels).long()
     regrouped = data.Split(split.inputs, split.labels, was_right)
     return subset(outputs, Judge.of(regrouped, "balanced"))
-
-
-def band(outputs: Outputs) -> Row:
-    """No OOD labels. Keeps the heads that fit the training images only partly.
-
-    From 5 points above chance to 90%, a head has learnt something, and not a shortcut
-    that nearly always holds.
-    """
-    judge = by_class(outputs.split)
-    least = 100 / outputs().shape[1] + 5
-    heads = list(range(outputs.H))
-    keep = [i for i in heads if least <= judge.accuracy(outputs([i])) <= 90]
-    return {"keep": keep or heads}

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 import diversevit as dv
 from diversevit import ViT, ViTConfig, data
 
+from .. import edits
+from ..methods.judge import tokens_in
 from ..settings.config import Config
 
 MAX_TOKENS = 16_384
@@ -39,9 +41,13 @@ def pick(name: str) -> torch.device:
     return torch.device(name)
 
 
+def is_plain(config: Config) -> bool:
+    return config.plain or not edits.untouched()
+
+
 def precision(config: Config) -> str:
     """bfloat16 only on a CPU that has instructions for it: on others it is slower."""
-    wanted = config.bfloat16 and not config.plain and not config.backbone
+    wanted = config.bfloat16 and not is_plain(config) and not config.backbone
     on_cpu = pick(config.device).type == "cpu"
     if wanted and on_cpu and torch.cpu._is_avx512_bf16_supported():
         return "bfloat16"
@@ -75,14 +81,23 @@ def placed(model: ViT, name: str) -> ViT:
 def exact(name: str) -> Iterator[None]:
     """CUDA may multiply in TF32, with 10 bits, and convolve in an order that varies."""
     cudnn: Any = torch.backends.cudnn
-    wanted: list[tuple[object, str, object]] = [(cudnn, "deterministic", True)]
-    for where in (cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul):
-        wanted.append((where, "fp32_precision", "ieee"))
+    places = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]
     with ExitStack() as undo:
         if pick(name).type == "cuda":
-            for where, switch, value in wanted:
-                undo.callback(setattr, where, switch, getattr(where, switch))
-                setattr(where, switch, value)
+            for where in places:
+                undo.callback(setattr, where, "fp32_precision", where.fp32_precision)
+            undo.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+            # There are older switches too. Reading one raises if the two kinds differ.
+            tf32 = cudnn.conv.fp32_precision == "tf32"
+            undo.callback(setattr, cudnn, "allow_tf32", tf32)
+            with suppress(RuntimeError):
+                before = torch.get_float32_matmul_precision()
+                undo.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("highest")
+            cudnn.deterministic = True
+            cudnn.allow_tf32 = False
+            for where in places:
+                where.fp32_precision = "ieee"
         yield
 
 
@@ -97,7 +112,7 @@ def memory(device: torch.device) -> int:
 def step_bytes(shape: ViTConfig, config: Config, images: int) -> int:
     """Roughly what a training step holds. Refuses what is past a limit."""
     shape = shape.filled_in()
-    N = 1 + math.prod(math.ceil(side / shape.patch_size) for side in shape.image_size)
+    N = tokens_in(shape)
     D, H = shape.dim, shape.heads
     wide = H * shape.head_dim
     depth = 1 if config.backbone else shape.depth
@@ -130,26 +145,29 @@ def step_bytes(shape: ViTConfig, config: Config, images: int) -> int:
     return needed
 
 
-def threads_for(config: Config, needed: int) -> int:
+def threads_for(config: Config, shape: ViTConfig, needed: int) -> int:
     """They change a model's rounding, so they never depend on what runs beside it."""
     cores = torch.get_num_threads()
+    if dv.is_small(shape, config):
+        return 1
     if config.threads:
         return config.threads
-    if config.plain:
+    if is_plain(config):
         return cores  # as `table_1` has
     return max(cores // 2, 1) if needed > BIG_STEP else 1
 
 
-def jobs_for(config: Config, needed: int, models: int) -> int:
+def jobs_for(config: Config, threads: int, needed: int, models: int) -> int:
     """How many models train at a time."""
     device = pick(config.device)
-    if device.type == "mps":  # threads that share it crash (pytorch#197805)
+    # Threads that share mps crash (pytorch#197805).
+    if device.type == "mps" or not edits.untouched():
         return 1
     if config.jobs or config.plain:
         return config.jobs or 1
     places = GPU_JOBS
     if device.type == "cpu":
-        places = max(torch.get_num_threads() // threads_for(config, needed), 1)
+        places = max(torch.get_num_threads() // threads, 1)
         if models % places:  # or cores would idle while the last few models train
             places += 1
     return max(min(places, memory(device) // (3 * needed)), 1)

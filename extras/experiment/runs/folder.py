@@ -11,9 +11,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-import diversevit as dv
 from diversevit import data
 
 from .. import files
@@ -23,25 +20,25 @@ from ..settings.presets import enough_steps, for_own_data
 from ..terminal import some
 from . import devices, models, store
 from .describe import described
-from .plan import TAKEN, Images, Method, Penalties, methods
+from .plan import Images, Method, Penalties, methods
 from .store import Results, Run, find_run, model_file, partial_file
-from .training import best_epochs
 
 # What a later command asks of these leaves the folder's own as they are.
 FIRST_GIVEN = ("select_by", "labels", "rules", "device", "jobs", "threads")
+PLAN = ("seed", "seeds", "loss", "ceiling")  # and of these, unless it trains something
 
 
 def other_settings(results: Results, settings: Settings) -> list[str]:
     """Which of these would train something else than the folder holds."""
-    trained = {*results["methods"], *(run["method"] for run in results["runs"])}
+    trained = {*results["methods"], *store.methods_of(results)}
     free = FREE | {lam for name, lam in LAMBDAS.items() if name not in trained}
     saved = from_stored(results["config"])
     # A stored run may spell out what today's settings leave to follow.
-    spelled = vars(saved.shape().filled_in())
+    spelled = vars(saved) | vars(saved.shape().filled_in())
     return [
         f"{flag(name)} was {getattr(saved, name)} and is {value}"
         for name, value in settings.items()
-        if name not in free and value not in (getattr(saved, name), spelled.get(name))
+        if name not in free and value not in (getattr(saved, name), spelled[name])
     ]
 
 
@@ -93,7 +90,7 @@ def changes(run: Run, config: Config, images: Images) -> list[str]:
     return [name for name in now if then[name] != now[name]]
 
 
-@dataclass
+@dataclass(eq=False)
 class Folder:
     """An experiment, and the folder that it trains into."""
 
@@ -102,7 +99,10 @@ class Folder:
     own: Penalties
     step_bytes: int
     resume: bool
+    wanted: bool = True  # or it is only held, by a sweep that now asks for other cells
     results: Results = field(default_factory=Results)
+    # Models that `table_1` has trained already, by seed and title.
+    fitted: dict[tuple[int, str], data.Run] = field(default_factory=dict)
 
     @staticmethod
     def of(
@@ -134,13 +134,10 @@ class Folder:
                 devices.step_bytes(backbone.config if backbone else square, config, 8)
             known[key] = Images(config, dataset, backbone)
         images = known[key]
-        if images.backbone:
-            shape = images.backbone.config
-        else:
-            shape = dv.shape_for(images.first, config.shape())
+        n = len(images.first.train)
         if not resume:
-            config = enough_steps(config, len(images.first.train))
-        needed = devices.step_bytes(shape, config, len(images.first.train))
+            config = enough_steps(config, n)
+        needed = devices.step_bytes(images.shape(config), config, n)
         described(config, images)
         return Folder(config, images, own, needed, resume)
 
@@ -148,25 +145,20 @@ class Folder:
     def out(self) -> Path:
         return Path(self.config.out).expanduser()
 
-    @property
-    def device(self) -> torch.device:
-        return devices.pick(self.config.device)
-
     def jobs(self) -> list[Method]:
         """Every method, for every seed. They choose heads as the folder did."""
         stored = self.results.get("config", {})
         choice = {x: stored[x] for x in ("select_by", "labels") if x in stored}
         classes = len(self.images.first.classes)
-        configs = [
-            replace(self.config, seed=x, **choice) for x in self.config.each_seed
-        ]
+        seeds = self.config.each_seed if self.wanted else []
+        configs = [replace(self.config, seed=seed, **choice) for seed in seeds]
         return [job for config in configs for job in methods(config, self.own, classes)]
 
     def finished(self, job: Method) -> bool:
         exists = model_file(self.out, *job.key).exists()
         return exists and bool(find_run(self.results, *job.key))
 
-    def open(self, reuse: bool, reuse_own: bool = False) -> None:
+    def open(self, reuse: bool) -> None:
         """Keep what may be reused, and set the rest aside. Hold the lock for this."""
         out, jobs = self.out, self.jobs()
         stored = store.stored(out)
@@ -174,6 +166,8 @@ class Folder:
         for job in jobs:
             needed += [model_file(out, *job.key).name, partial_file(out, *job.key).name]
         store.refuse_others(out, needed, stored.get("files", []))
+        if stored and self.fitted:  # beside which `first_run` has drawn its picture
+            stored["files"].append("figure-2.png")
 
         kept = Results(runs=[], ceilings=[], files=[], titles={})
         warnings: list[str] = []
@@ -182,30 +176,33 @@ class Folder:
             if why:
                 store.set_aside(out, stored, why)
             else:
-                kept |= stored if reuse_own else self.without_own(stored)
+                kept |= self.without_own(stored)
                 classes = stored["data"]["classes"]
                 self.images.first = datasets.in_order(self.images.first, classes)
 
         self.results = results = kept | described(self.config, self.images)
-        for name, value in kept.get("config", {}).items():
-            if name in FIRST_GIVEN:
-                results["config"][name] = value
         titles = {job.name: job.title for job in jobs if job.name != "ceiling"}
-        results["methods"] = list(titles)
-        if self.resume and not self.own:  # a user's penalties stay, if they are done
-            seeds = self.config.each_seed
-            for name in kept.get("methods", []):
-                done = all(find_run(kept, seed, name) for seed in seeds)
-                if done and name not in (*TAKEN, *titles):
-                    results["methods"].append(name)
+        before = kept.get("config", {})
+        staying = [*FIRST_GIVEN]
+        if all(map(self.finished, jobs)):
+            staying += [*PLAN, "layers"]
+        elif "layers" in before:
+            problem = f"{out} was trained with --layers all, which is gone"
+            raise data.InputError(f"{problem}: no model can join it. Change --out")
+        else:
+            results["methods"] = list(titles)
+        results["config"] |= {name: before[name] for name in staying if name in before}
         results["titles"] = kept["titles"] | titles
         results["files"] = sorted({*kept["files"], *needed})
         results["warnings"] = warnings + results["warnings"]
-        self.save(stored)
+        if jobs or (results["runs"] and not store.diverged(kept)):
+            self.save(stored)
+        else:
+            self.results = kept
 
     def save(self, before: Results | None = None) -> None:
         results = self.results
-        order = [*results["methods"], *(run["method"] for run in results["runs"])]
+        order = [*results["titles"], *store.methods_of(results)]
         results["runs"].sort(key=lambda run: (run["seed"], order.index(run["method"])))
         results["ceilings"].sort(key=lambda run: run["seed"])
         if files.text_digest(results) != files.text_digest(before):
@@ -226,12 +223,6 @@ class Folder:
             return some(settings, 3), []
 
         runs = store.every_run(stored) + self.unfinished(stored)
-        watched = [best_epochs(x["history"], self.config.select_by) for x in runs]
-        if self.config.best_epoch and not all(watched):
-            why = "--best-epoch needs every epoch's scores, which the stored runs lack"
-            if self.resume:
-                raise data.InputError(f"{why}: leave out --resume")
-            return why, []
         found = [changes(run, self.config, self.images) for run in runs]
         names = dict.fromkeys(name for own in found for name in own)
         since = f"{' and '.join(names)} changed since"
@@ -259,27 +250,23 @@ class Folder:
         for name in stored["files"]:
             match = re.fullmatch(r"seed(\d+)-(.*)\.partial\.pt", name)
             if match and (self.out / name).exists():
-                saved = store.read_checkpoint(self.out / name)
-                about = {x: saved.get(x) for x in ("history", "made_with")}
-                runs.append(about | {"seed": int(match[1]), "method": match[2]})
+                made = store.read_checkpoint(self.out / name).get("made_with")
+                runs.append(dict(seed=int(match[1]), method=match[2], made_with=made))
         return runs
 
     def without_own(self, stored: Results) -> Results:
         """A penalty of the user's own may have changed, so it always trains anew."""
-        patterns = [rf"seed\d+-{re.escape(x)}(\.partial)?\.pt" for x in self.own]
-        names = [
-            x for x in stored["files"] if any(re.fullmatch(p, x) for p in patterns)
-        ]
-        if any((self.out / name).exists() for name in names):
+        own = [run for run in stored["runs"] if run["method"] in self.own]
+        names = [model_file(self.out, run["seed"], run["method"]).name for run in own]
+        if names:
             why = "A penalty of your own may have changed"
             store.set_aside(self.out, stored, why, only=names)
-        runs = [run for run in stored["runs"] if run["method"] not in self.own]
-        return stored | {"runs": runs}
+        return stored | {"runs": [run for run in stored["runs"] if run not in own]}
 
-    def add(self, run: Run, source: Path | None = None) -> None:
+    def add(self, run: Run, source: Path) -> None:
         """Record a finished model, whose file is here or at `source`."""
         key = run["seed"], run["method"]
-        if source and source != model_file(self.out, *key):
+        if source != model_file(self.out, *key):
             shutil.copyfile(source, model_file(self.out, *key))
         runs = self.results["ceilings" if run["method"] == "ceiling" else "runs"]
         old = find_run(self.results, *key)  # whose model had been deleted

@@ -1,29 +1,24 @@
 """Runs of models that the tool did not train: a given file's, and `table_1`'s."""
 
-import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import diversevit as dv
 from diversevit import ViT, data
 
 from ..inputs import datasets
 from ..methods.judge import judged
-from ..methods.scores import Scores
-from ..methods.selection import Row
-from ..settings.config import Config
+from ..settings.config import OPTIONS, Config
 from ..settings.presets import configure
-from . import devices, models, store, threads, training
+from . import devices, models, records, store
 from .describe import described
 from .folder import Folder
-from .plan import Images, Method
-from .run import opened
-from .store import Results, Run, model_file
+from .plan import Images
+from .store import Results
 
 
 def images_for(
@@ -46,10 +41,9 @@ def check_channels(model: ViT) -> None:
         raise data.InputError(problem)
 
 
-def own_row(model: models.LoadedViT, dataset: data.Dataset) -> Row:
+def own_row(model: models.LoadedViT, dataset: data.Dataset) -> data.Row:
     """The scores of `model(images)`, with an export's own choice of heads."""
-    row = judged(dataset, model).scores(lambda split: dv.predict(model, split))
-    return cast(Row, row) | {"keep": model.keep or []}
+    return dv.score(model, judged(dataset, model.config)) | {"keep": model.keep or []}
 
 
 @contextmanager
@@ -58,7 +52,7 @@ def scored(path: Path, config: Config) -> Iterator[tuple[Results, Images, ViT]]:
     if "out" not in config.asked():
         name = Path(config.dataset).resolve().name
         config = replace(config, out=f"runs/{name}-{path.stem}")
-    config = replace(config, seeds=1)
+    config = replace(config, seeds=1, best_epoch=False)
     out = Path(config.out).expanduser()
     model = models.load_for_tool(path, config)
     images = images_for(model, config)
@@ -70,22 +64,19 @@ def scored(path: Path, config: Config) -> Iterator[tuple[Results, Images, ViT]]:
             raise data.InputError(f"{held}: give another --out")
         store.refuse_others(out, store.REPORTS, stored.get("files", []))
 
-        own: dict[str, Row] = {}
+        own: data.Rows = {}
         if model.keep:
             own["exported"] = own_row(model, images.first)
             results["saw"] = {"exported": model.saw}
             if model.saw == "not recorded" and len(model.keep) == model.config.heads:
                 results["saw"]["all"] = model.saw  # its weights may hold factors
         model.before_export()
-        scores = Scores(model, images.first, config.select_by)
-        run = training.scored_anew(scores, config, images.first)
+        scores = records.scores_for(model, images.first, config)
+        run = records.scored_anew(scores, config, images.first)
         if config.keep:
             own["chosen"] = scores.row({"keep": config.chosen})
         run["rows"] |= own
-        model.trunk.requires_grad_(False)  # or autograd would hold every block
-        sample = datasets.sample(images.first.val, 32).batch(slice(None))
-        _, grads = dv.head_gradients(model, sample.to(dv.device_of(model)))
-        run |= {"method": "model", "l_div": dv.diversity_loss(grads).item()}
+        run["method"] = "model"
 
         results |= {"model": path.name, "methods": ["model"], "files": store.REPORTS}
         results |= {"runs": [run], "ceilings": []}
@@ -95,40 +86,20 @@ def scored(path: Path, config: Config) -> Iterator[tuple[Results, Images, ViT]]:
         yield results, images, model
 
 
-@contextmanager
-def adopted(
-    runs: dict[str, list[data.Run]], out: Path, **arguments: Any
-) -> Iterator[Folder]:
-    """Store the runs that `table_1(**arguments)` returned."""
+def adopted(runs: dict[str, list[data.Run]], out: Path, **arguments: Any) -> Folder:
+    """A folder that takes the runs of `table_1(**arguments)`, and trains none."""
     call = inspect.signature(dv.table_1).bind(**arguments)
     call.apply_defaults()
-    settings = call.arguments
-    settings |= settings.pop("changes")
-    settings |= {"dataset": settings.pop("name"), "data": settings.pop("cache")}
-    settings["device"] = settings["device"] or "auto"
-    folder = Folder.of(configure(out=out, plain=True, **settings), {})
-    fast = replace(folder.config, plain=False)
-
-    def task(job: Method, _: object) -> Run:
-        config, dataset = job.config, folder.images.of(job.config)
-        run = copy.copy(runs[job.title][config.seed - fast.seed])
-        with threads.LOCK:
-            model = models.new(config, dataset, None)
-        model.load_state_dict(run.model.state_dict())
-        model.classes = dataset.classes
-        models.save_model(model_file(out, *job.key), model, config)
-
-        scores = Scores(models.for_tool(model, fast).eval(), dataset)
-        heads = {"all": list(range(config.heads)), "head": run.keep}
-        more: Any = {way: scores.row({"keep": heads[way]}) for way in heads}
-        run.rows = {way: more[way] | run.rows[way] for way in heads}
-        seen = training.training_sample(config, dataset)
-        record = training.record_of(job, run, scores, dataset, seen)
-        return record | {"made_with": folder.images.made_with(config)}
-
-    with opened([folder], reuse=False):
-        tasks = [partial(task, job) for job in folder.jobs()]
-        at_a_time = devices.jobs_for(fast, folder.step_bytes, len(tasks))
-        for record in threads.side_by_side(tasks, at_a_time, 1, folder.device):
-            folder.add(record)
-        yield folder
+    given = call.arguments | call.arguments["changes"]
+    given |= {"dataset": given["name"], "data": given["cache"], "out": out}
+    settings = {x: given[x] for x in OPTIONS if given.get(x) not in (None, "")}
+    folder = Folder.of(configure(**settings, plain=True, jobs=2), {})
+    first = folder.config.seed
+    for title, own in runs.items():
+        for seed, run in enumerate(own, start=first):
+            folder.fitted[seed, title] = run
+            folder.images.given[seed] = datasets.as_collage(run.dataset)
+    folder.images.first = folder.images.given[first]
+    if folder.fitted.keys() != {(job.config.seed, job.title) for job in folder.jobs()}:
+        raise data.InputError("They are not the models that `methods` lists")
+    return folder

@@ -1,5 +1,6 @@
 """Build the experiment's models, save them, and load them again."""
 
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,11 @@ from torch import Tensor, nn
 import diversevit as dv
 from diversevit import Keep, Seen, ViT, ViTConfig, data
 
-from .. import edits
 from ..files import reading
 from ..inputs import authors, datasets, pretrained
 from ..methods import blocks
 from ..settings.config import Config
 from . import devices, store, threads
-
-FOLDED = ("last.out.weight", "classifier.bias")  # an export's factors are in these
 
 
 class LoadedViT(ViT):
@@ -51,13 +49,31 @@ class LoadedViT(ViT):
 
 def for_tool(model: ViT, config: Config, pretrained: bool = False) -> ViT:
     """A model that no user will see, with the short cuts, on its device."""
-    if pretrained or not config.plain:
-        rounds = devices.precision(config) == "bfloat16"
-        with threads.LOCK:
-            blocks.faster(model, edits.short_cuts(config.plain), rounds)
+    with threads.LOCK:
+        if not devices.is_plain(config):
+            blocks.faster(model, devices.precision(config) == "bfloat16")
+        elif pretrained:
+            on_cached_tokens(model)
     if pretrained:
         model.trunk.requires_grad_(False)
     return devices.placed(model, config.device)
+
+
+@torch.no_grad()
+def on_cached_tokens(model: ViT) -> None:
+    """Let it take its trunk's output in place of images, if that changes no logit."""
+    size = (2, model.config.channels, *model.config.image_size)
+    images = torch.rand(size, generator=torch.Generator().manual_seed(0))
+    with dv.evaluating(model):
+        expected = model(images)
+    blocks.taking_tokens(model)
+    with dv.evaluating(model), suppress(IndexError, RuntimeError, ValueError):
+        if model(model.trunk(images)).allclose(expected, 1e-4, 1e-4):
+            return
+    raise data.InputError(
+        "A backbone trains on cached tokens, which would skip your edit. "
+        "Make it in Trunk.forward, in Block, or after the trunk"
+    )
 
 
 def backbone(config: Config) -> ViT:
@@ -66,9 +82,10 @@ def backbone(config: Config) -> ViT:
     folder = pretrained.folder_of(config.backbone, cache)
     shape = {"image_size": config.image_size, "channels": 3, "residual": False}
     model = pretrained.from_pretrained(folder, classes=2, **shape)
+    for_tool(model, config, pretrained=True)
     for weights in model.classifier.parameters():
         nn.init.zeros_(weights)  # or the heads would bend to suit a random classifier
-    return for_tool(model, config, pretrained=True)
+    return model
 
 
 def new(config: Config, dataset: data.Dataset, start: ViT | None) -> ViT:

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 from torch import Tensor
 
 import diversevit as dv
-from diversevit import ViT, data
+from diversevit import ViT, ViTConfig, data
 
 from .. import edits
 from ..files import weights_digest
@@ -22,7 +22,7 @@ from . import devices
 Penalties = Mapping[str, Callable[..., Tensor] | Loss]
 TITLES = {"erm": "ERM", "div": "Div", "erm-tuned": "ERM, tuned"}
 TITLES |= {"erm-warmup": "ERM + warm-up", "ceiling": "Ceiling"}
-TAKEN = (*TITLES, *LOSSES, "model")
+TAKEN = (*TITLES, *LOSSES, "model", "place")  # which stored runs may hold
 
 
 class Method(NamedTuple):
@@ -40,9 +40,9 @@ class Method(NamedTuple):
         """The same for two methods that would train the same model."""
         idle = FREE - {"seed", "dataset"} | {"erm_lr", "tuned_lr", *LAMBDAS.values()}
         if self.config.lam == 0:
-            idle |= {"div_batch", "div_until", "layers"}
+            idle |= {"div_batch", "div_until"}
         settings = {k: v for k, v in self.config.settings().items() if k not in idle}
-        return repr([self.name, self.config.best_epoch, settings])
+        return repr([self.name, settings])
 
 
 def methods(config: Config, own: Penalties, classes: int = 2) -> list[Method]:
@@ -54,8 +54,6 @@ def methods(config: Config, own: Penalties, classes: int = 2) -> list[Method]:
             raise data.InputError(
                 f"Two methods would be stored as {name!r}: rename one"
             )
-        if name == "erm":
-            recipe = replace(recipe, lr=config.erm_lr or recipe.lr)
         if name != "div" or "eq6" in config.losses:
             found.append(Method(name, title, cast(Config, recipe)))
     erm = found[0].config
@@ -107,11 +105,6 @@ class Images:
         size: tuple[int, int] | None = None,
     ) -> None:
         """A `backbone` gives tokens in place of pixels. `size` is a stored model's."""
-        if backbone and edits.edited(["ViT.forward"]):
-            raise data.InputError(
-                "A backbone's cached tokens would skip your edit to ViT.forward. "
-                "Make it in Trunk.forward or in Block"
-            )
         self.backbone = backbone
         self.weights = weights_digest(backbone)
         self.in_memory = given is not None
@@ -126,14 +119,23 @@ class Images:
             crop=config.crop,
             trunk=backbone.trunk if backbone else None,
         )
+        self.given: dict[int, data.Dataset] = {}  # collages that are made, by seed
         self.load = functools.lru_cache(maxsize=3)(load)
         self.first = given or self.load(
             correlation=config.correlation, seed=config.seed
         )
 
+    def shape(self, config: Config) -> ViTConfig:
+        """Of the model that takes them."""
+        if self.backbone:
+            return self.backbone.config
+        return dv.shape_for(self.first, config.shape())
+
     def of(self, config: Config) -> data.Dataset:
         if not self.collage:
             return self.first
+        if config.seed in self.given:
+            return self.given[config.seed]
         with self.lock:
             return self.load(correlation=config.correlation, seed=config.seed)
 

@@ -4,18 +4,24 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from .. import edits
-from ..terminal import note, progress, some
+from ..terminal import note, progress
 from . import devices, models, store, threads
 from .folder import Folder
 from .plan import Method
 from .store import Run, find_run, model_file, partial_file
 from .training import Training
+
+EDITED = (
+    "the two files are edited, so each model is a plain call of your `fit`. "
+    "Flags call `methods`, `fit` and `data.make`, but not `table_1`"
+)
 
 
 class Job(NamedTuple):
@@ -30,35 +36,33 @@ class Job(NamedTuple):
 
 
 @contextmanager
-def opened(
-    folders: list[Folder], reuse: bool, reuse_own: bool = False
-) -> Iterator[None]:
+def opened(folders: list[Folder], reuse: bool) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(devices.exact(folders[0].config.device))
         for folder in folders:
             stack.enter_context(store.locked(folder.out))
         for folder in folders:
-            folder.open(reuse, reuse_own)
+            folder.open(reuse)
         yield
 
 
 def lacking(folders: list[Folder]) -> tuple[list[Job], int]:
     """The models to train, and how many others there are. Those are shared out."""
-    wanted: dict[str, list[tuple[Folder, Method]]] = defaultdict(list)
+    wanted: dict[str, Job] = {}
     for folder in folders:
         for method in folder.jobs():
-            wanted[method.identity()].append((folder, method))
+            wanted.setdefault(method.identity(), Job(method, [])).folders.append(folder)
     jobs = []
-    for places in wanted.values():
-        method = places[0][1]
-        having = [folder for folder, _ in places if folder.finished(method)]
-        without = [folder for folder, _ in places if not folder.finished(method)]
-        if having:
-            run = find_run(having[0].results, *method.key)
-            for folder in without:
-                folder.add(run, model_file(having[0].out, *method.key))
-        else:
-            jobs.append(Job(method, without))
+    for job in wanted.values():
+        key = job.method.key
+        having = [folder for folder in job.folders if folder.finished(job.method)]
+        if not having:
+            jobs.append(job)
+            continue
+        for folder in set(job.folders) - set(having):
+            folder.add(
+                find_run(having[0].results, *key), model_file(having[0].out, *key)
+            )
     jobs.sort(key=lambda job: job.method.config.seed)  # a seed's jobs share their data
     return jobs, len(wanted) - len(jobs)
 
@@ -66,86 +70,64 @@ def lacking(folders: list[Folder]) -> tuple[list[Job], int]:
 def train(folders: list[Folder]) -> None:
     """The folders must be `opened`. One whose loss turns NaN does not stop others."""
     jobs, reused = lacking(folders)
-    print(f"Reusing {reused} stored runs, and training {len(jobs)}.", file=sys.stderr)
-    if jobs and not all(folder.config.plain for folder in folders):
-        say_what_is_plain(folders[0].device.type == "cuda")
+    config = folders[0].config
+    if not folders[0].fitted:
+        print(
+            f"Reusing {reused} stored runs, and training {len(jobs)}.", file=sys.stderr
+        )
+        if jobs and not edits.untouched():
+            note(EDITED)
+    if config.erm_lr and config.asked().keys() & {"lr", "erm_lr"} == {"lr"}:
+        note(f"--lr leaves ERM's rate at {config.erm_lr:g}. --erm-lr sets that")
 
     # A user's penalty may keep a state or draw random numbers, so it trains alone.
     # It also comes first, so that a faulty one fails at once.
     groups: dict[tuple[bool, int], list[Job]] = defaultdict(list)
     for job in jobs:
-        cores = devices.threads_for(job.home.config, job.home.step_bytes)
+        shape = job.home.images.shape(job.home.config)
+        cores = devices.threads_for(job.home.config, shape, job.home.step_bytes)
         groups[job.method.own, cores].append(job)
     epochs = sum(job.method.config.epochs for job in jobs)
     with progress("Training", epochs, "epoch") as bar:
         for (own, cores), group in sorted(groups.items(), reverse=True):
             needed = max(job.home.step_bytes for job in group)
-            at_a_time = devices.jobs_for(group[0].home.config, needed, len(group))
-            counted: dict[int, int] = defaultdict(int)
-            try:
-                train_group(
-                    group, 1 if own else at_a_time, cores, bar, counted, folders
-                )
-            except threads.Drawn:  # nothing of the epochs that drew has been kept
-                note("training draws random numbers, so models train one at a time")
-                train_group(group, 1, cores, bar, counted, folders)
+            at_a_time = (
+                1 if own else devices.jobs_for(config, cores, needed, len(group))
+            )
+            tasks = [partial(trained, job, bar) for job in group]
+            device = devices.pick(config.device)
+            ended = threads.side_by_side(tasks, at_a_time, cores, device)
+            with closing(ended):
+                for job, run in ended:
+                    if isinstance(run, str):
+                        give_up(job, run, folders)
+                        continue
+                    for folder in job.folders:
+                        folder.add(run, model_file(job.home.out, *job.method.key))
 
 
-def say_what_is_plain(on_cuda: bool) -> None:
-    lost = [name for name in edits.ASSUMES if name not in edits.short_cuts()]
-    lost = [name for name in lost if on_cuda or name != edits.GRAPHS]
-    if lost:
-        names = edits.edited([x for name in lost for x in edits.ASSUMES[name]])
-        without = some(lost, 9, "; ")
-        note(f"you edited {some(names)}, so the plain pass runs, without {without}")
-
-
-def train_group(
-    jobs: list[Job],
-    at_a_time: int,
-    cores: int,
-    bar: tqdm,
-    counted: dict[int, int],
-    folders: list[Folder],
-) -> None:
-    """`counted` are the epochs of each job that the bar shows already."""
-
-    def task(job: Job, stop_here: Callable[[], None]) -> tuple[Job, Run | str]:
-        """With the model's record, or with why it has none."""
-
-        def tick(epochs: int) -> None:
-            stop_here()
-            bar.update(epochs - counted[id(job)])
-            counted[id(job)] = epochs
-
-        method, home = job.method, job.home
-        unfinished = partial_file(home.out, *method.key)
-        training = Training(method, home.images, unfinished, alone=at_a_time == 1)
-        try:
-            run = training.finish(tick)
-        except FloatingPointError:
-            failed = f"Seed {method.config.seed}, {method.title}: the loss turned NaN"
-            advice = f"Try a lower --lr than {method.config.lr:g}, or a lower --lam"
-            return job, f"{failed}. {advice}"
-        file = model_file(home.out, *method.key)
-        models.save_model(file, training.model, method.config)
-        bar.update(method.config.epochs - counted[id(job)])
-        return job, run
-
-    tasks = [partial(task, job) for job in jobs if not job.home.finished(job.method)]
-    ended = threads.side_by_side(tasks, at_a_time, cores, jobs[0].home.device)
-    with closing(ended):
-        for job, run in ended:
-            if isinstance(run, str):
-                give_up(job, run, folders)
-                continue
-            for folder in job.folders:
-                folder.add(run, model_file(job.home.out, *job.method.key))
+def trained(
+    job: Job, bar: tqdm, stop_here: Callable[[], None]
+) -> tuple[Job, Run | str]:
+    """With the model's record, or with why it has none."""
+    method, home = job.method, job.home
+    training = Training(method, home.images, partial_file(home.out, *method.key))
+    file = model_file(home.out, *method.key)
+    run: Any = home.fitted.get((method.config.seed, method.title))
+    if run:  # the short cuts are for the rows that the tool adds
+        models.for_tool(run.model, replace(method.config, plain=False))
+    try:
+        return job, training.record(run or training.fit(bar, stop_here), file)
+    except FloatingPointError:
+        failed = f"Seed {method.config.seed}, {method.title}: the loss turned NaN"
+        advice = f"Try a lower --lr than {method.config.lr:g}, or a lower --lam"
+        return job, f"{failed}. {advice}"
 
 
 def give_up(job: Job, why: str, folders: list[Folder]) -> None:
     """On a whole cell, since the mean of its other seeds would flatter it."""
-    if all(x in job.folders or store.diverged(x.results) for x in folders):
+    others = [x for x in folders if x.wanted and x not in job.folders]
+    if all(store.diverged(x.results) for x in others):
         raise FloatingPointError(why)
     for folder in job.folders:
         if not store.diverged(folder.results):

@@ -2,10 +2,22 @@
 
 results.json     `Results`
 seed0-erm.pt     `model` (the ViTConfig), `config`, `classes` and `weights`
-….partial.pt     an unfinished model, with its optimizer, generators and history
+….partial.pt     an unfinished model, with its optimizer and history
 an export        as a model, with `keep` and what chose it, all under `pruned`
 mnist-cifar.npz  {train,test}_{digits,vehicles,digit_labels,vehicle_labels} in uint8
 rows-v1-…        a folder's pixels, or a backbone's tokens, as bare rows
+
+A run's `rows` have one entry for each way to choose heads. That holds the heads to
+`keep`, and those of these accuracies in % that can be measured:
+
+id, worst_group        on test images
+ood                    on them, with the attribute's values even within each class
+test                   the plain mean over them
+val, val_worst_group   on validation images, weighted as `ood` is
+held_out               what the choice maximised, by cross-validation
+
+The rule `factors` adds `factors`, one for each head, and a `shift` for each logit.
+A row of a best epoch adds that `epoch`, and the accuracy `best_val` that chose it.
 """
 
 import itertools
@@ -22,26 +34,16 @@ import torch
 from diversevit import data
 
 from .. import files
-from ..methods.selection import Row
 from ..settings.config import Settings
 from ..terminal import note, some
 from . import upgrades
 
 VERSION = 1  # of checkpoints and exports
-RESULTS_VERSION = 3
+RESULTS_VERSION = 4
 RESULTS = "results.json"
 SWEEP = "sweep.json"
 DIVERGED = "LEFT OUT"
 REPORTS = ["results.csv", "report.png", "report.html"]
-
-
-class Epoch(TypedDict, total=False):
-    l_erm: float
-    l_div: float
-    val: float
-    rank: float  # the effective rank of x, the last attention's input
-    seconds: float
-    leading: dict[str, Row]  # with --best-epoch: the rows in which it led so far
 
 
 class Run(TypedDict, total=False):
@@ -54,10 +56,11 @@ class Run(TypedDict, total=False):
     seconds: float
     device: str
     train: float  # on training images, with all heads and the classes weighted equally
-    l_div: float  # of a model that was only scored
-    rows: dict[str, Row]
+    settings: Settings  # of its model and recipe, in place of the folder's
+    rows: data.Rows
+    left_out: str  # a rule that it has no row for, and why
     heads: list[dict[str, float]]
-    history: list[Epoch]
+    history: list[dict[str, Any]]  # of `fit`, with `seconds` and the `rank` of x
     made_with: dict[str, str]  # digests of the code and the data, and the precision
     selection: Settings  # by which its heads were chosen
 
@@ -79,7 +82,7 @@ class Results(TypedDict, total=False):
     paths: dict[str, str]  # the settings that name folders, made absolute
     files: list[str]  # those in its folder that the run may write and move
     data: About
-    methods: list[str]  # those of the last command, which its table shows
+    methods: list[str]  # those that the last command to train asked for
     titles: dict[str, str]  # their names in the table, where the two differ
     runs: list[Run]
     ceilings: list[Run]
@@ -105,10 +108,24 @@ def diverged(results: Results) -> bool:
     return any(text.startswith(DIVERGED) for text in results.get("warnings", []))
 
 
-def seeds_of(results: Results) -> range:
-    """Those that its table shows."""
+def seeds_of(results: Results) -> list[int]:
+    return sorted({run["seed"] for run in results["runs"]})
+
+
+def methods_of(results: Results) -> list[str]:
+    """Those that have a finished model."""
+    return list(dict.fromkeys(run["method"] for run in results["runs"]))
+
+
+def unfinished(results: Results) -> list[str]:
+    """The methods that lack a seed which the last command to train asked for."""
     first = results["config"]["seed"]
-    return range(first, first + results["config"]["seeds"])
+    seeds = range(first, first + results["config"]["seeds"])
+    return [
+        method
+        for method in results["methods"]
+        if not all(find_run(results, seed, method) for seed in seeds)
+    ]
 
 
 def model_file(out: Path, seed: int, method: str) -> Path:
@@ -147,6 +164,8 @@ def read_results(out: str | Path) -> Results:
             upgrades.results_1_to_2(results)
         if results["version"] == 2:
             upgrades.results_2_to_3(results)
+        if results["version"] == 3:
+            upgrades.results_3_to_4(results)
     return cast(Results, results)
 
 
@@ -191,4 +210,4 @@ def set_aside(out: Path, results: Results, why: str, only: Iterable[str] = ()) -
             shutil.copy(out / name, old)
         else:
             files.move(out / name, old / name)
-    note(f"{why}. The old results are now in {old}, and these are new")
+    note(f"{why}. The old results are now in {old}")

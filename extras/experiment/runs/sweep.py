@@ -1,4 +1,4 @@
-"""A sweep: a run for each cell of a grid of settings, and one file of all models."""
+"""A sweep: one recipe, a run for each cell of a grid, and one file of all models."""
 
 import itertools
 import json
@@ -6,31 +6,35 @@ import math
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
 from diversevit import data
 
 from .. import files
-from ..settings.config import FREE, MACHINE, Config, Settings
+from ..inputs.labels import rank
+from ..settings.config import FREE, MACHINE, Config, Settings, from_stored
 from ..settings.presets import configure, word
 from . import store, upgrades
+from .describe import described
 from .folder import Folder, with_data
 from .plan import TITLES, Images, Penalties
 from .store import Results
 
-VERSION = 2
+VERSION = 3
 MAX_CELLS = 200
 FILES = [store.SWEEP, "results.csv", "sweep.png"]
 INSTEAD = {"loss": "--loss eq6,placebo", "seed": "--seeds 5", "seeds": "--seeds 5"}
+IDLE = MACHINE | {"resume", "retrain", "rules"}  # no part of a recipe
 Grid = Mapping[str, Iterable[Any]]
 
 
 class Record(TypedDict):
     """One model of one cell."""
 
-    settings: Settings  # those that were given
+    settings: Settings  # those that its cell was given
+    had: Settings  # those of the grid that the model had otherwise, as ERM has lam=0
     method: str
     seed: int
     made: str  # the data, the device and the precision
@@ -40,20 +44,14 @@ class Record(TypedDict):
 @dataclass
 class Sweep:
     out: Path
-    names: list[str]  # the settings that vary
-    cells: list[Results]  # but those in which a loss turned NaN
-    records: list[Record]
-    warnings: list[str]
+    names: list[str] = field(default_factory=list)  # the settings that vary
+    recipe: Settings = field(default_factory=dict)  # the others that were given
+    records: list[Record] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    cells: list[Results] = field(default_factory=list)  # which its file does not hold
 
 
-def folders_for(
-    config: Config,
-    grid: Grid,
-    own: Penalties,
-    dataset: data.Dataset | None,
-    resume: bool,
-) -> tuple[Path, list[Folder], list[Settings]]:
-    """The sweep's folder, one in it for each cell, and what each cell was given."""
+def combinations(grid: Grid) -> list[Settings]:
     if not grid or not isinstance(grid, Mapping):
         raise data.InputError('A sweep needs a grid, such as {"lr": [1e-3, 1e-2]}')
     values = {}
@@ -69,42 +67,76 @@ def folders_for(
     if not 0 < count <= MAX_CELLS:
         raise data.InputError(f"A sweep has 1 to {MAX_CELLS} cells, not {count:,}")
 
+    chosen = itertools.product(*values.values())
+    return [dict(zip(grid, own, strict=True)) for own in chosen]
+
+
+def folder_name(config: Config, grid: Grid) -> str:
+    name = "-".join(word(x, getattr(config, x)) for x in grid)
+    return re.sub(r"[^\w.+-]", "_", name)
+
+
+def held_cells(out: Path, grid: Grid) -> dict[str, Settings]:
+    """Those of the same settings that the folder has, by their own folders' names."""
+    found = {}
+    for file in out.glob(f"{next(iter(grid))}*/{store.RESULTS}"):
+        config = from_stored(store.read_results(file.parent)["config"])
+        if file.parent.name == folder_name(config, grid):
+            found[file.parent.name] = {x: getattr(config, x) for x in grid}
+    return found
+
+
+def folders_for(
+    config: Config,
+    grid: Grid,
+    own: Penalties,
+    dataset: data.Dataset | None,
+    resume: bool,
+) -> tuple[Sweep, dict[Folder, Settings]]:
+    """A folder for each cell, asked for or held, and what that cell is given."""
+    wanted = combinations(grid)
     config = with_data(config, dataset)
     asked = config.asked()
     out = Path(asked.get("out", "-".join([config.out, "sweep", *grid]))).expanduser()
-    known: dict[str, Images] = {}
-    folders: list[Folder] = []
-    cells = []
-    for chosen in itertools.product(*values.values()):
-        cell = configure(**asked | dict(zip(grid, chosen, strict=True))).asked()
-        name = "-".join(word(x, cell[x]) for x in grid)
-        cell["out"] = out / re.sub(r"[^\w.+-]", "_", name)
-        if cell["out"] in [folder.out for folder in folders]:
-            raise data.InputError(f"The sweep has the cell {name} twice")
-        folders.append(Folder.of(configure(**cell), own, dataset, resume, known))
-        idle = MACHINE | {"seed", "seeds", "resume", "retrain", "rules"}
-        cells.append({x: cell[x] for x in cell if x not in idle})
-
     if (out / store.SWEEP).exists():
-        read(out / store.SWEEP)  # which refuses another program's
+        recipe = read(out / store.SWEEP).recipe  # which refuses another program's
+        if resume or config.resume:
+            asked = recipe | asked
     elif store.stored(out):
         raise data.InputError(f"{out} holds a single run: give another --out")
     else:
         store.refuse_others(out, FILES, own=[])
+
+    cells: dict[str, Settings] = {}
+    for values in wanted:
+        name = folder_name(configure(**asked | values), grid)
+        if name in cells:
+            raise data.InputError(f"The sweep has the cell {name} twice")
+        cells[name] = values
+    known: dict[str, Images] = {}
+    folders = {}
+    every = (held_cells(out, grid) | cells).items()
+    for name, values in sorted(
+        every, key=lambda x: [rank(str(y)) for y in x[1].values()]
+    ):
+        cell = configure(**asked | values | {"out": out / name})
+        folder = Folder.of(cell, own, dataset, resume, known)
+        folder.wanted = name in cells
+        unsaid = IDLE | {"seed", "seeds"}
+        folders[folder] = {x: y for x, y in cell.asked().items() if x not in unsaid}
+
+    epochs = {folder.config.epochs for folder in folders if folder.wanted}
+    if "batch_size" in grid and len(epochs) > 1 and not {"epochs", "preset"} & {*grid}:
+        problem = "On these few images, each batch size would get other epochs"
+        raise data.InputError(f"{problem}: give --epochs")
     models = {job.identity() for folder in folders for job in folder.jobs()}
-    print(f"The sweep has {count} cells and {len(models)} models.", file=sys.stderr)
-    return out, folders, cells
-
-
-def was_stopped(folders: list[Folder]) -> bool:
-    """Whether a cell was begun, and lacks a model of its last command."""
-    for folder in folders:
-        results = store.stored(folder.out)
-        for method in [] if store.diverged(results) else results.get("methods", []):
-            seeds = store.seeds_of(results)
-            if not all(store.find_run(results, seed, method) for seed in seeds):
-                return True
-    return False
+    print(
+        f"The sweep has {len(cells)} cells and {len(models)} models.", file=sys.stderr
+    )
+    first = next(iter(folders))
+    given = asked | described(first.config, first.images)["paths"]
+    recipe = {x: y for x, y in given.items() if x not in {*grid, *IDLE - {"data"}}}
+    return Sweep(out, list(grid), recipe), folders
 
 
 def figures_of(rows: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -113,63 +145,68 @@ def figures_of(rows: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         f"{way}.{name}": round(value, 4)
         for way, row in rows.items()
         for name, value in row.items()
-        if not isinstance(value, list)
+        if isinstance(value, int | float)
     }
 
 
-def record_of(run: Any, settings: Settings, source: str) -> Record:
+def record_of(
+    results: Results, run: Any, settings: Settings, grid: list[str]
+) -> Record:
     figures = figures_of(run["rows"])
     for name in ("l_erm", "l_div", "val", "rank"):
         figures[name] = [round(x[name], 4) for x in run["history"] if name in x]
     for cue in run["heads"][0]:
         figures[f"heads.{cue}"] = [round(head[cue], 2) for head in run["heads"]]
     precision = run.get("made_with", {}).get("the precision", "an unknown precision")
+    had = {x: y for x, y in run["settings"].items() if x in grid and y != settings[x]}
+    method = run["method"]
     return {
         "settings": settings,
-        "method": run["method"],
+        "had": had,
+        "method": method if method in TITLES else results["titles"][method],
         "seed": run["seed"],
-        "made": f"{source} on {run['device']}, {precision}",
+        "made": f"{results['data']['source']} on {run['device']}, {precision}",
         "figures": figures,
     }
 
 
-def records_of(results: Results, settings: Settings) -> list[Record]:
-    methods = [*results["methods"], "ceiling"]
-    seeds = store.seeds_of(results)
-    runs = [store.find_run(results, seed, name) for seed in seeds for name in methods]
-    records = [record_of(x, settings, results["data"]["source"]) for x in runs if x]
-    for record in records:
-        if record["method"] not in TITLES:
-            record["method"] = results["titles"][record["method"]]
-    return records
-
-
-def read(path: Path) -> list[Record]:
+def read(path: Path) -> Sweep:
     """A sweep's file, which is also a study's."""
     with files.reading(path):
         stored = json.loads(path.read_bytes())
         data.check_version(path, stored["version"], VERSION)
         if stored["version"] == 1:
             upgrades.study_1_to_2(stored)
-        return stored["runs"]
+        if stored["version"] == 2:
+            upgrades.sweep_2_to_3(stored)
+        parts = [stored[name] for name in ("names", "recipe", "runs", "warnings")]
+    return Sweep(path.parent, *parts)
 
 
-def write(path: Path, records: Iterable[Record], warnings: Iterable[str] = ()) -> None:
-    head = f'"version":{VERSION},"warnings":{json.dumps(list(warnings))}'
-    lines = ",\n".join(json.dumps(x, separators=(",", ":")) for x in records)
-    files.write(path, f'{{{head},"runs":[\n{lines}\n]}}\n'.encode())
-
-
-def stored_sweep(out: Path) -> Sweep:
-    records = read(out / store.SWEEP)
-    warnings = json.loads((out / store.SWEEP).read_bytes()).get("warnings", [])
-    return Sweep(out, [], [], records, warnings)
+def write(path: Path, found: Sweep) -> None:
+    """Each model has a line of its own."""
+    about = {x: getattr(found, x) for x in ("names", "recipe", "warnings")}
+    head = json.dumps({"version": VERSION} | about).removesuffix("}")
+    lines = ",\n".join(json.dumps(x, separators=(",", ":")) for x in found.records)
+    files.write(path, f'{head}, "runs": [\n{lines}\n]}}\n'.encode())
 
 
 def store_sweep(found: Sweep) -> None:
     """An earlier sweep's files go aside, unless this one has all of its models."""
     file = found.out / store.SWEEP
-    records = json.loads(json.dumps(found.records))
-    if file.exists() and any(record not in records for record in read(file)):
+    figures = [record["figures"] for record in found.records]
+    if file.exists() and any(x["figures"] not in figures for x in read(file).records):
         store.set_aside(found.out, {"files": FILES}, "The folder held another sweep")
-    write(file, found.records, found.warnings)
+    write(file, found)
+
+
+def begin(found: Sweep) -> None:
+    """Store the recipe before any training, so that it outlives a stop."""
+
+    def fixed(sweep: Sweep) -> str:
+        recipe = {x: y for x, y in sweep.recipe.items() if x not in FREE - {"dataset"}}
+        return json.dumps([sweep.names, recipe], sort_keys=True)
+
+    file = found.out / store.SWEEP
+    if not file.exists() or fixed(read(file)) != fixed(found):
+        store_sweep(found)

@@ -5,39 +5,18 @@ import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 
+from diversevit import data
+
+from .. import edits
 from ..methods.graphs import CAPTURE
 
 T = TypeVar("T")
-States = dict[str, Any]  # of the generators, in plain lists
 LOCK = CAPTURE  # held by whoever uses the generators
-
-
-class Drawn(Exception):
-    """Training has drawn random numbers, as dropout does, while threads shared them."""
-
-
-def states(device: torch.device) -> States:
-    name, key, *rest = np.random.get_state()
-    found = {"cpu": torch.get_rng_state().tolist(), "python": random.getstate()}
-    found["numpy"] = (name, np.asarray(key).tolist(), *rest)
-    if device.type != "cpu":
-        state = torch.get_device_module(device).get_rng_state(device)
-        found[device.type] = state.tolist()
-    return found
-
-
-def restore(saved: States, device: torch.device) -> None:
-    torch.set_rng_state(torch.ByteTensor(saved["cpu"]))
-    random.setstate(saved["python"])
-    np.random.set_state(saved["numpy"])
-    if device.type != "cpu":
-        state = torch.ByteTensor(saved[device.type])
-        torch.get_device_module(device).set_rng_state(state, device)
 
 
 def seed_all(seed: int, device: torch.device) -> None:
@@ -52,11 +31,25 @@ def seed_all(seed: int, device: torch.device) -> None:
 @contextmanager
 def kept_generators(device: torch.device) -> Iterator[None]:
     """Afterwards, the caller's random numbers go on as if nothing had happened."""
-    before = states(device)
+    python, numpy = random.getstate(), np.random.get_state()
+    module = None if device.type == "cpu" else torch.get_device_module(device)
+    state = module and module.get_rng_state(device)
     try:
-        yield
+        with torch.random.fork_rng(devices=[]):
+            yield
     finally:
-        restore(before, device)
+        random.setstate(python)
+        np.random.set_state(numpy)
+        if module:
+            module.set_rng_state(state, device)
+
+
+@data.kept_threads()
+@torch.inference_mode(False)
+def here(task: Callable[[Callable[[], None]], T], threads: int) -> T:
+    """In the caller's own thread, where Ctrl-C stops any code at once."""
+    torch.set_num_threads(threads)
+    return task(lambda: None)
 
 
 def side_by_side(
@@ -68,8 +61,11 @@ def side_by_side(
     """Yield each task's result as it ends. PyTorch computes outside Python's lock.
 
     A task calls its argument often. It is stopped there if another fails, or if the
-    caller goes.
+    caller goes. Edited files need not call it, so they run one task after another.
     """
+    if not edits.untouched():
+        yield from (here(task, threads) for task in tasks)
+        return
     stop = threading.Event()
     before = torch.get_num_threads()
 

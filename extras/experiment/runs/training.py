@@ -1,4 +1,8 @@
-"""One model's life: the two files' `fit`, with each epoch saved, and more rows."""
+"""One call of the two files' `fit`.
+
+If they are untouched, the tool builds the model and saves each epoch, to go on from
+there. If not, `fit` gets what `table_1` gives it, and the tool only watches.
+"""
 
 import copy
 import math
@@ -6,13 +10,14 @@ import pickle
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 import diversevit as dv
 from diversevit import ViT, data
@@ -23,15 +28,15 @@ from ..methods import blocks, losses, selection
 from ..methods.graphs import Graphed
 from ..methods.judge import Judge, at_once, judged
 from ..methods.replay import Outputs
-from ..methods.scores import Scores, lead
-from ..methods.selection import Row
-from ..settings.config import Config
-from . import devices, models, store, threads
+from ..methods.scores import Scores
+from ..settings.config import MODEL
+from . import devices, models, records, store, threads, upgrades
 from .plan import Images, Method
-from .store import Epoch, Run
+from .store import Run
 
-SEEN = 5000  # the training images on which `blind` and `band` choose
-SEEN_BY_MINI = 1000  # or these two rules would take a tenth of its time
+SEEN = 5000  # the training images on which `blind` chooses
+SEEN_BY_MINI = 1000  # or that rule would take a tenth of its time
+SETTINGS = [name for name in vars(dv.Recipe()) if name != "seed"] + ["correlation"]
 
 
 def effective_rank(x: Tensor) -> float:
@@ -47,246 +52,213 @@ def effective_rank(x: Tensor) -> float:
     return torch.special.entr(shares).sum(dim=1).exp().mean().item()
 
 
-def leaders(history: list[Epoch]) -> dict[str, Row]:
-    """The rows that led on validation images. None, unless every epoch was watched."""
-    rows: dict[str, Row] = {}
-    for number, epoch in enumerate(history, start=1):
-        if "leading" not in epoch:
-            return {}
-        for name, row in epoch["leading"].items():
-            rows[name] = row | {"epoch": number}
-    return rows
+@dataclass
+class OwnLoss:
+    """A user's penalty. Its parameters join the optimizer when it first uses them."""
 
+    loss: losses.Loss
+    optimizer: torch.optim.Optimizer | None
+    first: dict[nn.Parameter, Tensor] = field(default_factory=dict)  # their values
 
-def best_epochs(history: list[Epoch], by: str) -> dict[str, Row]:
-    rows = leaders(history)
-    ways = [way for way in ("all", "head") if lead(way, by) in rows]
-    return {f"{way}_best_epoch": rows[lead(way, by)] for way in ways}
+    def __call__(self, model: ViT, *step: Any) -> tuple[Tensor, Tensor]:
+        total, l_erm = losses.penalised(self.loss, model, *step)
+        for weight in set(losses.parameters_in(total)) - {
+            *model.parameters(),
+            *self.first,
+        }:
+            if not self.optimizer:
+                problem = "A penalty's own nn.Parameter trains only with unedited files"
+                raise data.InputError(f"{problem}: freeze it, or put it in the model")
+            self.first[weight] = weight.detach().clone()
+            weight.grad = None
+            group = {"params": [weight], "lr": self.optimizer.param_groups[0]["lr"]}
+            # The fused form takes a parameter's numbers to lie side by side in memory.
+            group |= {"weight_decay": 0.0, "fused": False}
+            self.optimizer.add_param_group(group)
+        return total, l_erm
 
-
-def training_sample(config: Config, dataset: data.Dataset) -> data.Split:
-    n = SEEN_BY_MINI if config.preset == "mini" else SEEN
-    return datasets.sample(dataset.train, n)
-
-
-def scored(run: data.Run, scores: Scores, config: Config, dataset: data.Dataset) -> Run:
-    """What `fit` found, and the rows of our rules that choose on validation images."""
-    return {
-        "seed": config.seed,
-        "rows": scores.beside(run, config.labels, config.seed),
-        "heads": scores.heads(datasets.suggests(dataset)),
-        "selection": {"select_by": config.select_by, "labels": config.labels},
-    }
-
-
-def scored_anew(scores: Scores, config: Config, dataset: data.Dataset) -> Run:
-    """A trained model goes through `fit` too, with no epoch left."""
-    model = scores.model
-    run = dv.fit(
-        scores.dataset, model, config, dv.device_of(model), start=config.epochs
-    )
-    return scored(run, scores, config, dataset)
-
-
-def record_of(
-    method: Method,
-    run: data.Run,
-    scores: Scores,
-    dataset: data.Dataset,
-    seen: data.Split,
-    early: Tensor | None = None,
-) -> Run:
-    """`early` are the answers for `seen`, some training images, after one epoch."""
-    config, model = method.config, scores.model
-    record = scored(run, scores, config, dataset)
-    history = cast(list[Epoch], run.history)
-    in_training = Outputs(model, Judge.of(seen, at_once=at_once(model)))
-    record["rows"] |= best_epochs(history, config.select_by)
-    if early is not None:
-        record["rows"]["blind"] = scores.row(selection.blind(in_training, early))
-    record["rows"]["band"] = scores.row(selection.band(in_training))
-    return record | {
-        "method": method.name,
-        "lam": config.lam,
-        "rate": config.lr,
-        "device": str(dv.device_of(model)),
-        "train": selection.by_class(seen).accuracy(in_training()),
-        "history": history,
-    }
+    def close(self) -> None:
+        """A function cannot be copied, and the next model must find it as it was."""
+        for weight, before in self.first.items():
+            weight.data.copy_(before)
 
 
 class Training:
-    """It saves each epoch in the file `unfinished`, and goes on from there."""
-
-    def __init__(
-        self, method: Method, images: Images, unfinished: Path, alone: bool = True
-    ) -> None:
-        """Unless it trains `alone`, it may draw from none of the shared generators."""
+    def __init__(self, method: Method, images: Images, unfinished: Path) -> None:
         self.method = method
         self.config = config = method.config
+        self.images = images
         self.unfinished = unfinished
-        self.alone = alone
         self.dataset = images.of(config)
         self.device = devices.pick(config.device)
-        self.seen = training_sample(config, self.dataset)
+        shape = images.shape(config)
+        self.judged = judged(self.dataset, shape, config.select_by)
+        n = SEEN_BY_MINI if config.preset == "mini" else SEEN
+        self.seen = Judge.of(
+            datasets.sample(self.dataset.train, n), at_once=at_once(shape)
+        )
         self.made_with = images.made_with(config)
-        self.history: list[Any] = []
-        with threads.LOCK:
-            self.shared = threads.states(self.device)
-            threads.seed_all(config.seed, self.device)
-            self.model = self.build(images.backbone)
-            self.optimizer = dv.adamw(self.model, config)
-            self.generators = threads.states(self.device)
-            if unfinished.exists():
-                self.resume(store.read_checkpoint(unfinished))
-            threads.restore(self.generators if alone else self.shared, self.device)
+        self.untouched = edits.untouched()
+        self.optimizer: torch.optim.Optimizer | None = None
         # The placebo's signs. mps has no generator of its own to give.
         self.signs = torch.Generator(
             self.device if self.device.type == "cuda" else "cpu"
         )
-        self.learnt: dict[nn.Parameter, Tensor] = {}  # a penalty's, as they were
 
-    def build(self, backbone: ViT | None) -> ViT:
+    def build(self) -> ViT:
         """Every method gets the same weights from the same seed."""
-        model = models.new(self.config, self.dataset, backbone)
+        config, loss, backbone = self.config, self.method.loss, self.images.backbone
+        model = models.new(config, self.dataset, backbone)
         if self.method.name == "windows":
             blocks.with_windows(model)
-        config, loss = self.config, self.method.loss
         if self.method.own and loss and loss.takes_batch:  # which shows it the model
             config = replace(config, plain=True)
             self.made_with |= {"the precision": "float32", "always plain": "yes"}
         return models.for_tool(model, config, pretrained=backbone is not None)
 
-    def resume(self, saved: dict[str, Any]) -> None:
-        self.history = saved["history"]
+    def resume(self, model: ViT, optimizer: torch.optim.Optimizer) -> list[Any]:
+        """The history of the epochs that are done."""
+        if self.method.own or not self.unfinished.exists():
+            return []
+        saved = store.read_checkpoint(self.unfinished)
+        history = saved["history"]
+        upgrades.unfinished_history(history, self.config.select_by)
+        if (
+            self.config.best_epoch and not history[-1]["best"]
+        ):  # as 0.2 may have left it
+            return []
         self.made_with = saved.get("made_with", {})
-        self.generators |= saved.get("generators", {})
-        if "generator" in saved:  # as releases up to 0.3 stored it
-            self.generators["cpu"] = saved["generator"].tolist()
-        self.model.load_state_dict(self.model.state_dict() | saved["weights"])
-        state = self.optimizer.state_dict() | {"state": saved["optimizer"]}
-        self.optimizer.load_state_dict(state)
-        if not self.history[0].get("drawn"):  # 0.1 took every k-th image for `early`
-            train = self.dataset.train
-            index = torch.arange(0, len(train), math.ceil(len(train) / SEEN))
-            self.seen = datasets.subset(train, index)
+        model.load_state_dict(model.state_dict() | saved["weights"])
+        optimizer.load_state_dict(
+            optimizer.state_dict() | {"state": saved["optimizer"]}
+        )
+        # For `early`, 0.1 took every k-th image.
+        if "drawn" not in history[0] and len(self.seen) < len(self.dataset.train):
+            del history[0]["early"]
+        return history
 
-    def objective(self, cleanup: ExitStack) -> losses.Objective:
+    def loss(self, cleanup: ExitStack) -> losses.Objective | None:
+        """None leaves it to `training`."""
         method = self.method
         if method.own and method.loss:
-            cleanup.callback(self.reset_penalty)
-            return partial(self.with_own_penalty, own_copy(method.loss, self.device))
-        objective: losses.Objective = losses.eq_7
+            own = OwnLoss(own_copy(method.loss, self.device), self.optimizer)
+            cleanup.callback(own.close)
+            return own
+        loss: losses.Objective | None = losses.eq_7 if self.untouched else None
         if method.loss:
-            objective = partial(losses.penalised, method.loss)
-        elif self.config.layers == "all" and self.config.lam:
-            objective = losses.every_layer
-        if method.name == "placebo":
-            objective = partial(losses.placebo, objective, self.signs)
-        if self.device.type == "cuda" and blocks.takes(self.model, edits.GRAPHS):
-            objective = Graphed(objective, self.signs)
-            cleanup.callback(objective.close)
-        return objective
+            loss = partial(losses.penalised, method.loss)
+        elif method.name == "placebo":
+            loss = partial(losses.placebo, self.signs)
+        if loss and not devices.is_plain(self.config) and self.device.type == "cuda":
+            loss = Graphed(loss, self.signs)
+            cleanup.callback(loss.close)
+        return loss
 
-    def with_own_penalty(self, loss: losses.Loss, *step: Any) -> tuple[Tensor, Tensor]:
-        """Its own parameters join the optimizer when it first uses them."""
-        total, l_erm = losses.penalised(loss, *step)
-        known = {*self.model.parameters(), *self.learnt}
-        for weight in losses.parameters_in(total):
-            if weight not in known:
-                self.learnt[weight] = weight.detach().clone()
-                weight.grad = None
-                lr = self.optimizer.param_groups[0]["lr"]
-                group = {"params": [weight], "lr": lr, "weight_decay": 0.0}
-                self.optimizer.add_param_group(group)
-        return total, l_erm
-
-    def reset_penalty(self) -> None:
-        """A function cannot be copied, and the next model must find it as it was."""
-        for weight, before in self.learnt.items():
-            weight.data.copy_(before)
-
-    def begin_epoch(self) -> None:
+    def begin_epoch(self, done: int) -> None:
         with threads.LOCK:
-            self.signs.manual_seed(self.config.seed * 100_019 + len(self.history) + 1)
+            self.signs.manual_seed(self.config.seed * 100_019 + done + 1)
         self.began = time.perf_counter()
 
-    def end_epoch(self, measured: dict[str, float]) -> None:
-        model, config = self.model, self.config
-        if not math.isfinite(measured["l_div"]):
+    @torch.no_grad()
+    def note(self, model: ViT, history: dv.History) -> None:
+        """Add what the tool measures to the newest epoch."""
+        epoch = history[-1]
+        if not math.isfinite(epoch["l_div"]):
             raise FloatingPointError
-        epoch: dict[str, Any] = dict(measured)
-        if config.select_by != "mean":  # by which `fit` has measured it
-            val = judged(self.dataset, model).val
-            epoch["val"] = val.accuracy(dv.predict(model, val))
-        sample = datasets.sample(self.seen, min(32, at_once(model))).batch(slice(None))
+        sample = datasets.sample(self.seen.source, min(32, self.seen.at_once))
         seen: dict[str, Any] = {}
-        with torch.no_grad():
-            model(sample.to(self.device), seen=seen)
+        with dv.evaluating(model):
+            model(sample.batch(slice(None)).to(self.device), seen=seen)
         epoch["rank"] = effective_rank(seen["x"])
-        if config.best_epoch:
-            epoch["leading"] = Scores(model, self.dataset).leading(
-                leaders(self.history)
-            )
-        if not self.history:
-            logits = dv.predict(model, Judge.of(self.seen, at_once=at_once(model)))
-            epoch |= {"early": logits.argmax(dim=1), "drawn": True}
+        if len(history) == 1:
+            epoch |= {
+                "early": dv.predict(model, self.seen).argmax(dim=1),
+                "drawn": True,
+            }
         epoch["seconds"] = time.perf_counter() - self.began
-        self.history.append(epoch)
-        self.note_generators()
-        if not self.method.own:  # whose state we cannot save
-            self.save()
-        self.begin_epoch()
 
-    def note_generators(self) -> None:
-        with threads.LOCK:
-            now = threads.states(self.device)
-        if self.alone:
-            self.generators = now
-        elif now != self.shared:
-            raise threads.Drawn
-
-    def save(self) -> None:
-        weights = self.model.state_dict()
+    def save(self, model: ViT, history: dv.History) -> None:
+        assert self.optimizer
+        weights = model.state_dict()
         if self.config.backbone:  # whose frozen trunk is 90% of the weights
             weights = {k: v for k, v in weights.items() if not k.startswith("trunk.")}
         store.write_checkpoint(
             self.unfinished,
             weights=weights,
             optimizer=self.optimizer.state_dict()["state"],
-            generators=self.generators,
-            history=self.history,
+            history=history,
             made_with=self.made_with,
         )
 
-    def finish(self, tick: Callable[[int], None] = lambda epochs: None) -> Run:
-        """`tick` is told the epochs done, before each step."""
+    def after_epoch(self, bar: tqdm, model: ViT, history: dv.History) -> None:
+        if self.untouched:
+            self.note(model, history)
+            if not self.method.own:  # whose state we cannot save
+                self.save(model, history)
+        else:
+            with threads.kept_generators(self.device):
+                self.note(model, history)
+            bar.update(1)
+        self.begin_epoch(len(history))
 
-        def loss(*step: Any) -> tuple[Tensor, Tensor]:
-            tick(len(self.history))
-            return objective(*step)
+    def fit(self, bar: tqdm, stop_here: Callable[[], None]) -> data.Run:
+        """`bar` counts epochs."""
+        config, dataset = self.config, self.judged
+        steps = max(len(dataset.train) // config.batch_size, 1)
+
+        def step(loss: losses.Objective, *given: Any) -> tuple[Tensor, Tensor]:
+            stop_here()
+            bar.update(1 / steps)
+            return loss(*given)
+
+        model: Any = config.shape()
+        options: dict[str, Any] = {}
+        with threads.LOCK:
+            threads.seed_all(config.seed, self.device)
+            if self.untouched or config.backbone or self.method.name == "windows":
+                model = self.build()
+        if self.untouched:
+            self.optimizer = options["optimizer"] = dv.adamw(model, config)
+            options["history"] = self.resume(model, self.optimizer)
+            bar.total -= len(options["history"])
+            if blocks.is_fast(model) and not config.backbone:
+                for split in (dataset.val, dataset.test, dataset.id_test):
+                    if isinstance(split, Judge):
+                        split.trunk = model.trunk
 
         with ExitStack() as cleanup:
-            objective = self.objective(cleanup)
-            self.begin_epoch()
-            run = dv.fit(
-                judged(self.dataset, self.model, self.config.select_by),
-                self.model,
-                self.config,
-                self.device,
-                self.end_epoch,
-                loss=loss,
-                optimizer=self.optimizer,
-                start=len(self.history),
-            )
-        run.history = self.history
-        early = self.history[0].pop("early")
-        self.history[0].pop("drawn", None)
-        scores = Scores(self.model.eval(), self.dataset, self.config.select_by)
-        record = record_of(self.method, run, scores, self.dataset, self.seen, early)
-        self.note_generators()
-        seconds = sum(epoch["seconds"] for epoch in self.history)
-        return record | {"seconds": seconds, "made_with": self.made_with}
+            loss = self.loss(cleanup)
+            if loss:
+                options["loss"] = partial(step, loss) if self.untouched else loss
+            self.begin_epoch(len(options.get("history", [])))
+            after_epoch = partial(self.after_epoch, bar)
+            return dv.fit(dataset, model, config, self.device, after_epoch, **options)
+
+    def record(self, run: data.Run, file: Path) -> Run:
+        """Store the model that `fit` gave back, and add our rules' rows to its own."""
+        config = self.config
+        model: Any = run.model
+        models.save_model(file, model, config)
+        scores = Scores(model, self.judged)
+        record = records.scored(run, scores, config, self.dataset)
+        in_training = Outputs(model, self.seen, scores.val.replays)
+        if "early" in run.history[0]:
+            blind = selection.blind(in_training, run.history[0]["early"])
+            record["rows"]["blind"] = scores.row(blind)
+        by_class = Judge.of(data.Split(self.seen.inputs, self.seen.labels), "balanced")
+        settings = {name: getattr(config, name) for name in SETTINGS}
+        passing = ("early", "drawn", "best")
+        return record | {
+            "method": self.method.name,
+            "lam": config.lam,
+            "rate": config.lr,
+            "settings": settings | {x: getattr(model.config, x) for x in MODEL},
+            "device": str(dv.device_of(model)),
+            "train": by_class.accuracy(in_training()),
+            "history": [{x: y[x] for x in y if x not in passing} for y in run.history],
+            "seconds": sum(epoch.get("seconds", 0) for epoch in run.history),
+            "made_with": self.made_with,
+        }
 
 
 def own_copy(loss: losses.Loss, device: torch.device) -> losses.Loss:

@@ -1,6 +1,9 @@
 """From the formats of earlier releases to today's. Each function changes its input."""
 
+import re
 from typing import Any
+
+from ..settings.config import MODEL
 
 Json = dict[str, Any]
 BALANCED = ("shapes", "mnist-cifar", "waterbirds")  # in `val` and `test`
@@ -23,11 +26,6 @@ def results_1_to_2(results: Json) -> None:
                 del row["ood"]
         if unbalanced:
             run["selection"]["plain"] = True  # so its heads are chosen again
-        for way in ("all", "head"):
-            if best := run["rows"].get(f"{way}_best_epoch"):
-                for epoch in run["history"]:
-                    epoch.setdefault("leading", {})
-                run["history"][best["epoch"] - 1]["leading"][way] = best
     results["files"] = ["report.png"]  # it wrote no page
     results["version"] = 2
 
@@ -62,6 +60,40 @@ def results_2_to_3(results: Json) -> None:
     results["version"] = 3
 
 
+def results_3_to_4(results: Json) -> None:
+    """Version 3 has no settings for each model, and may ask for `place` or `layers`."""
+    config = results["config"]
+    config["loss"] = re.sub(r"(?i)place\b", "", config.get("loss", "eq6"))
+    results["methods"] = [name for name in results["methods"] if name != "place"]
+    if config.get("layers") == "last":  # "all" stays, so that training can refuse it
+        del config["layers"]
+    others = {
+        "erm-tuned": {"schedule": "cycle"},
+        "erm-warmup": {"warmup": config.get("warmup") or config["epochs"] / 5},
+        "ceiling": {"correlation": 1 / len(results["data"]["classes"])},
+    }
+    for run in results["runs"] + results["ceilings"]:
+        if "rate" in run:
+            run["settings"] = {"lam": run["lam"], "lr": run["rate"]}
+            run["settings"] |= others.get(run["method"], {})
+            if config["backbone"]:  # which had a shape of its own
+                run["settings"] |= dict.fromkeys(MODEL)
+    results["version"] = 4
+
+
+def unfinished_history(history: list[Json], by: str) -> None:
+    """Up to 0.4, an epoch noted the rows in which it was `leading`, not the best."""
+    suffix, figure = ("", "val") if by == "mean" else (f", {by}", "val_worst_group")
+    best = {}
+    for number, epoch in enumerate(history, start=1):
+        for name, row in epoch.pop("leading", {}).items():
+            for way in ("all", "head"):
+                if name == way + suffix:
+                    choice = {"epoch": number, "best_val": row[figure]}
+                    best[f"{way}_best_epoch"] = row | choice
+    history[-1].setdefault("best", best)
+
+
 def study_1_to_2(study: Json) -> None:
     """Version 1 names no method."""
     for run in study["runs"]:
@@ -71,3 +103,17 @@ def study_1_to_2(study: Json) -> None:
             run["method"] = "erm"
         run["made"] = f"{run.pop('data')} on {run.pop('device')}"
     study["version"] = 2
+
+
+def sweep_2_to_3(sweep: Json) -> None:
+    """Version 2 has no recipe, and its `paper` runs on `shapes`, with one rate."""
+    for run in sweep["runs"]:
+        if run["settings"].get("preset") == "paper":
+            run["settings"] = {"dataset": "shapes", "erm_lr": 0.0} | run["settings"]
+    first, *others = [run["settings"] for run in sweep["runs"]] or [{}]
+    names = [x for x in first if any(other.get(x) != first[x] for other in others)]
+    seeds = [run["seed"] for run in sweep["runs"]]
+    recipe = {name: first[name] for name in first if name not in names}
+    recipe |= {"seed": min(seeds, default=0), "seeds": len(set(seeds))}
+    sweep |= {"version": 3, "names": names, "recipe": recipe}
+    sweep.setdefault("warnings", [])

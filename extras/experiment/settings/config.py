@@ -8,20 +8,19 @@ from diversevit import CORRELATION, Recipe, ViTConfig, data
 
 Settings = dict[str, Any]  # some of Config's fields, by name
 
-LOSSES = ("eq6", "warm-up", "placebo", "on-data", "place", "scores", "windows")
-LAMBDAS = {"on-data": "lam_on_data", "place": "lam_place", "scores": "lam_scores"}
+LOSSES = ("eq6", "warm-up", "placebo", "on-data", "scores", "windows")
+LAMBDAS = {"on-data": "lam_on_data", "scores": "lam_scores"}
 FROM_IMAGES = ("image_size", "classes", "channels")
 MODEL = [x.name for x in fields(ViTConfig) if x.name not in FROM_IMAGES]
 # These change where the work is done, or what is shown of a trained model.
 MACHINE = {"data", "out", "device", "jobs", "threads"}
-LOOKING = {"keep", "select_by", "labels", "best_epoch", "rules"}
+LOOKING = {"keep", "select_by", "labels", "rules"}
 # And these change which models there are. None of the three kinds changes a model.
 FREE = MACHINE | LOOKING | {"dataset", "seed", "seeds", "loss", "ceiling"}
 FREE |= {"retrain", "resume"}
 
 CHOICES = {
     "preset": ("mini", "quick", "brief", "strong", "complete", "paper"),
-    "layers": ("last", "all"),
     "select_by": ("mean", "worst-group"),
     "rules": ("paper", "all"),
 }
@@ -61,12 +60,8 @@ class Config(Recipe, ViTConfig):
     image_size: int = 64  # type: ignore[assignment]
     crop: bool = False
     backbone: str = ""
-    erm_lr: float = 0.0
     lam_on_data: float = 1.0
-    lam_place: float = 10.0
     lam_scores: float = 1.0
-    layers: str = "last"
-    best_epoch: bool = False
     labels: int = 16
     select_by: str = "mean"
     rules: str = "paper"
@@ -76,14 +71,14 @@ class Config(Recipe, ViTConfig):
     unasked: tuple[tuple[str, Any], ...] = field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        for name in OPTIONS:
-            object.__setattr__(self, name, checked(name, getattr(self, name)))
+        data.plain_numbers(vars(self))
+        vars(self).update({name: checked(name, vars(self)[name]) for name in OPTIONS})
         Recipe.__post_init__(self)
         ViTConfig.__post_init__(self)
         data.check_whole(1, vars(self), "seeds", "image_size", "labels")
         data.check_whole(0, vars(self), "jobs", "threads")
         data.check_up_to(1, vars(self), "correlation")
-        data.check_up_to(float("inf"), vars(self), "erm_lr", *LAMBDAS.values())
+        data.check_up_to(float("inf"), vars(self), *LAMBDAS.values())
         for name, most in HIGHEST.items():
             if getattr(self, name) > most:
                 raise data.InputError(f"{name} must be at most {most:,}")
@@ -126,6 +121,9 @@ class Config(Recipe, ViTConfig):
 
 NO_OPTIONS = ("unasked", "classes", "channels")
 OPTIONS = {x.name: x for x in fields(Config) if x.name not in NO_OPTIONS}
+# The types that a setting is read as. A reader's own setting may also be None.
+KINDS: dict[Any, type] = {kind: kind for kind in (str, int, float, bool)}
+KINDS |= {kind | None: kind for kind in KINDS}
 
 
 def flag(name: str) -> str:
@@ -139,10 +137,8 @@ def from_stored(settings: Settings) -> Config:
 
 def checked(name: str, value: Any) -> Any:
     """The value as the plain type of its setting, to be stored and compared."""
-    kind: Any = OPTIONS[name].type
-    if hasattr(value, "tolist"):  # NumPy's and PyTorch's numbers
-        value = value.tolist()
-    if kind not in (str, int, float, bool):
+    kind = KINDS.get(OPTIONS[name].type)
+    if kind is None or (value is None and kind != OPTIONS[name].type):
         return tuple(value) if isinstance(value, list) else value
 
     if isinstance(value, os.PathLike):
@@ -155,7 +151,7 @@ def checked(name: str, value: Any) -> Any:
         value = kind()
 
     is_number = isinstance(value, int | float)
-    fits = {
+    fits: dict[type, bool] = {
         str: isinstance(value, str),
         float: is_number,
         int: is_number and value % 1 == 0,

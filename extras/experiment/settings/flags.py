@@ -2,14 +2,13 @@
 
 import argparse
 import ast
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from diversevit import data
 
-from .config import CHOICES, LOSSES, OPTIONS, flag
+from .config import CHOICES, KINDS, LOSSES, OPTIONS, flag
 from .presets import configure
 
 HELP = {
@@ -31,7 +30,7 @@ HELP = {
         "select_by": "what a choice of heads maximises: mean or worst-group",
         "labels": "how many validation labels the rule `few` may ask for",
         "method": "whose model to export (default: the best on validation images)",
-        "rule": "whose heads: all, sel, subset, factors, few, blind, band (as above)",
+        "rule": "whose heads: all, sel, subset, factors, few, blind (as above)",
     },
     "using a model's file": {
         "model": "score this on --dataset, or --predict with it",
@@ -61,23 +60,21 @@ HELP = {
         "decay": "weight decay; 0 is plain Adam",
         "schedule": "the rate's course: cycle, steps or constant",
         "warmup": "epochs in which every method's rate rises",
-        "erm_lr": "another rate for ERM, as the paper has; 0 is --lr",
+        "erm_lr": "a rate of ERM's own, as the preset `paper` has; 0 is --lr",
         "tuned_lr": "the rate of the control `ERM, tuned`; 0 leaves it out",
         "ceiling": "also train ERM on a collage with no shortcut",
-        "best_epoch": "also score the epoch that is best on validation images",
+        "best_epoch": "report each row's best epoch, by validation images",
     },
     "the losses": {
         "div_batch": "images of each batch that give gradients",
         "div_until": "the share of training in which the loss acts",
-        "layers": "the attention layers that Eq. 6 acts on: last or all",
         "lam_on_data": "lambda for on-data",
-        "lam_place": "lambda for place",
         "lam_scores": "lambda for scores",
     },
     "the machine, and stored runs": {
         "device": "cpu, cuda or mps; auto takes the fastest",
         "jobs": "models trained side by side; 0 chooses",
-        "threads": "threads for each, which change its rounding; 0 chooses",
+        "threads": "the most threads for each, which change its rounding; 0 chooses",
         "bfloat16": "train the trunk in 16 bits on a CPU that has them",
         "plain": "take no short cut, and train as table_1 does",
         "retrain": "train anew, and keep the folder's old results aside",
@@ -89,7 +86,7 @@ NO_FLAGS = ("mean", "std", "qkv_bias", "eps", "residual")
 FLAGS = [name for name in OPTIONS if name not in NO_FLAGS]
 FILES = {"export": "FILE", "model": "FILE", "predict": "FOLDER", "csv": "FILE"}
 # The rules for --rule, and their names in results.json.
-RULES = {x: x for x in ("all", "subset", "factors", "few", "blind", "band", "chosen")}
+RULES = {x: x for x in ("all", "subset", "factors", "few", "blind", "chosen")}
 RULES["sel"] = "head"
 
 
@@ -97,17 +94,17 @@ def path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def reader(name: str) -> Callable[[str], Any]:
+def value_of(name: str, text: str) -> Any:
     """From what is typed for a setting, to its value."""
-    kind: Any = OPTIONS[name].type
-    return kind if kind in (int, float, str) else literal
-
-
-def literal(text: str) -> Any:
+    kind = KINDS.get(OPTIONS[name].type)
+    if text.lower() == "none" and kind != OPTIONS[name].type:
+        return None
     try:
+        if kind and kind is not bool:
+            return kind(text)
         return ast.literal_eval(text.capitalize())  # so that "true" is read too
-    except SyntaxError as error:
-        raise ValueError(text) from error
+    except (SyntaxError, ValueError):
+        raise argparse.ArgumentTypeError(f"{text!r} is no value for {name}") from None
 
 
 def swept(text: str) -> tuple[str, list[Any]]:
@@ -116,17 +113,18 @@ def swept(text: str) -> tuple[str, list[Any]]:
     name = name.strip(" -").replace("-", "_")
     if name not in FLAGS:
         raise argparse.ArgumentTypeError(f"there is no setting {name!r}")
-    try:
-        return name, [reader(name)(value.strip()) for value in values.split(",")]
-    except ValueError:
-        problem = f"{values!r} is no list of values for {name}, as in lr=1e-3,1e-2"
-        raise argparse.ArgumentTypeError(problem) from None
+    if not values:
+        raise argparse.ArgumentTypeError(f"give values, as in {name}=A,B")
+    return name, [value_of(name, value.strip()) for value in values.split(",")]
 
 
 def defaults(name: str) -> str:
     """A setting's usual default, and that of each data set that has another."""
     if name in ("dataset", "out"):
-        return {"dataset": "shapes", "out": "runs/DATASET-PRESET-FLAGS"}[name]
+        return {
+            "dataset": "shapes; mnist-cifar for `paper`",
+            "out": "runs/DATASET-PRESET-FLAGS",
+        }[name]
 
     def on(dataset: str) -> str:
         return str(getattr(configure(dataset=dataset), name)) or "none"
@@ -152,7 +150,7 @@ def add_flag(group: argparse._ActionsContainer, name: str) -> None:
     elif OPTIONS[name].type is bool:
         add(action=argparse.BooleanOptionalAction)
     else:
-        add(type=reader(name), metavar="X")
+        add(type=partial(value_of, name), metavar="X")
 
 
 def new_parser(description: str) -> argparse.ArgumentParser:

@@ -5,75 +5,67 @@ from typing import NamedTuple
 
 from diversevit import data
 
-from ..runs.store import Results
+from ..runs.store import Results, find_run, methods_of
 from ..terminal import some
 from . import table
 
-# `blind` and `band` can fail with no sign. Of equals, the first here is taken.
+# `blind` can fail with no sign. Of equals, the first here is taken.
 CANDIDATES = ["all", "subset", "head", "factors"]
+Choice = tuple[str, str]  # a method, and a way to choose heads
 
 
 class Advice(NamedTuple):
-    method: str
-    way: str
+    best: Choice
+    rival: Choice | None  # of another method, if the two cannot be told apart
     usable: bool
     doubts: list[str]
 
 
 def method_named(results: Results, name: str) -> str:
     """From its name in a file, in the table or for --loss."""
-    name = {"eq6": "div", "warm-up": "erm-warmup"}.get(name, name)
-    stored = dict.fromkeys(
-        [*results["methods"], *(x["method"] for x in results["runs"])]
-    )
-    for method in stored:
-        if name.casefold() in (
-            method.casefold(),
-            table.title(results, method).casefold(),
-        ):
+    name = {"eq6": "div", "warm-up": "erm-warmup"}.get(name, name).casefold()
+    for method in methods_of(results):
+        if name in (method.casefold(), table.title(results, method).casefold()):
             return method
-    raise data.InputError(f"There is no such run as {name!r}, but {some(stored, 20)}")
+    stored = some(methods_of(results), 20) or "none"
+    raise data.InputError(f"There is no finished run of {name!r}, but of {stored}")
 
 
-def validation(results: Results, method: str, way: str) -> list[float]:
-    """For each seed, its score on images that the choice of heads did not see."""
-    by = "val" if results["config"]["select_by"] == "mean" else "val_worst_group"
-    return [row.get("held_out", row[by]) for row in table.rows_of(results, method, way)]
+def recommended(results: Results, seed: int, way: str = "") -> Advice:
+    """The best mean over the seeds, of the methods whose model of this seed is fitted.
 
-
-def recommended(results: Results, way: str = "") -> Advice:
-    """The best mean over the seeds. With a `way`, only the method is chosen."""
+    A row's `score` is on images that its choice of heads did not see. With a `way`,
+    only the method is chosen.
+    """
     doubts = []
     ways = [way] if way else CANDIDATES
     if not way and not results["data"]["val_is_complete"]:
         ways = ["all"]
         doubts.append("All heads stay, since val is not known to hold every class.")
-    rows = [(method, x) for x in ways for method in results["methods"]]
-    scores = {row: validation(results, *row) for row in rows}
-    means = {row: statistics.fmean(own) for row, own in scores.items() if own}
-    if not means:
+    runs = {method: find_run(results, seed, method) for method in methods_of(results)}
+    rows = [(x, y) for y in ways for x in runs if y in runs[x].get("rows", {})]
+    if not rows:
         advice = ": give --keep" if way == "chosen" else ""
         raise data.InputError(f"The run has no row {way!r}{advice}")
-    best, *rest = sorted(means, key=lambda row: -means[row])
-    method, way = best
+    fitted = [row for row in rows if table.is_fitted(results, runs[row[0]])]
 
+    def mean(choice: Choice, key: str = "score") -> float:
+        return statistics.fmean(data.column(table.rows_of(results, *choice), key))
+
+    best, *rest = sorted(fitted or rows, key=mean, reverse=True)
     margin = table.margin(results)
-    accuracy = statistics.fmean(row["val"] for row in table.rows_of(results, *best))
-    usable = accuracy > results["data"]["guess"] + margin
-    if not usable:
-        doubts.append(
-            f"No model is usable: the best gets {accuracy:.1f}% on validation images, "
-            f"and always naming one class gets {results['data']['guess']:.1f}%."
-        )
-    rivals = [row for row in rest if row[0] != method]
-    if usable and rivals:
-        lead = means[best] - means[rivals[0]]
-        pairs = zip(scores[best], scores[rivals[0]], strict=True)
-        if lead < margin or not all(own > other for own, other in pairs):
-            names = [table.title(results, x) for x in (method, rivals[0][0])]
-            doubts.append(
-                f"“{names[0]}” and “{names[1]}” cannot be told apart: the lead is "
-                f"{lead:.1f} points on validation images. To count, it must be "
-                f"{margin:.1f} or more, and hold in every seed."
-            )
-    return Advice(method, way, usable, doubts)
+    if not fitted or mean(best, "val") <= results["data"]["guess"] + margin:
+        why = "none clearly beats always naming one class, on validation images"
+        if not fitted:
+            why = f"none of seed {seed} has fitted its training images"
+        return Advice(best, None, False, [f"No model is usable: {why}.", *doubts])
+
+    rival = next((row for row in rest if row[0] != best[0]), best)
+    ours, theirs = table.rows_of(results, *best), table.rows_of(results, *rival)
+    pairs = [(x, y) for x in ours for y in theirs if x["seed"] == y["seed"]]
+    always = all(x["score"] > y["score"] for x, y in pairs)
+    if rival == best or (always and mean(best) - mean(rival) >= margin):
+        return Advice(best, None, True, doubts)
+    names = " and ".join(f'"{table.row_name(results, *x)}"' for x in (best, rival))
+    doubts.append(f"Validation images cannot tell {names} apart. Either will do.")
+    return Advice(best, rival, True, doubts)

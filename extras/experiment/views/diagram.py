@@ -10,7 +10,7 @@ from diversevit import data
 
 def draw_method() -> Figure:
     """Two heads' gradients at a token, the right angle of Eq. 6, and the pruning."""
-    figure = Figure(figsize=(11, 3.8))
+    figure = data.Picture(figsize=(11, 3.8))
     axis = figure.add_axes((0, 0, 1, 1), xlim=(0, 110), ylim=(0, 38))
     axis.axis("off")
 

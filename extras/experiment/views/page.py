@@ -10,6 +10,7 @@ import inspect
 import io
 import itertools
 import json
+import math
 import zlib
 from collections.abc import Callable
 from html import escape
@@ -24,20 +25,18 @@ from torch import Tensor
 import diversevit as dv
 from diversevit import ViT, data
 
-from .. import edits
 from ..files import weights_digest
 from ..inputs import datasets
 from ..inputs.labels import LEAK
-from ..methods import selection
-from ..methods.blocks import takes
+from ..methods.blocks import is_fast
 from ..methods.judge import Judge, at_once
 from ..methods.replay import Outputs
 from ..runs import models, store
 from ..runs.store import Results
 from ..terminal import command
-from . import advice, plots, table
+from . import advice, table
 
-Json = dict[str, Any]  # as page.js reads it
+Json = dict[str, Any]  # as the scripts in page/ read it
 SEEDS = 3  # the most that are shown,
 BYTES = 4_500_000  # and only while the page stays this small
 THUMBNAILS = 200  # of validation images
@@ -47,6 +46,7 @@ TAIL = ("last.out.", "last.norm2.", "last.mlp.", "norm.", "classifier.")
 # Its metadata.csv names nothing, so we know it by its groups: class, place and size.
 WATERBIRDS = [[0, 0, 3498], [0, 1, 184], [1, 0, 56], [1, 1, 1057]]
 OUR_SOURCES = ("shapes (synthetic", "MNIST-CIFAR (")
+BUTTONS = ("all", "head", "subset", "factors", "chosen")  # the rows that it can show
 SCRIPTS = ("tools", "scores", "summary", "board", "comparison", "start")
 
 
@@ -105,7 +105,7 @@ def images_of(dataset: data.Dataset) -> Json:
 def tail_of(outputs: Outputs) -> Json | None:
     """What scores.js needs to finish the pass for any set of heads, if it may."""
     model = outputs.model
-    if not takes(model, edits.PAGE):
+    if not outputs.replays:
         return None
     tail = {name: x for name, x in model.state_dict().items() if name.startswith(TAIL)}
     tail["heads"] = outputs.heads[:, :, 0]
@@ -115,20 +115,39 @@ def tail_of(outputs: Outputs) -> Json | None:
     return {name: packed(x) for name, x in tail.items()}
 
 
-@torch.no_grad()
-def model_of(model: ViT, val: data.Split, rows: dict[str, selection.Row]) -> Json:
+def attention_maps(model: ViT, split: data.Split) -> Tensor:
+    """The last block's mean attention on the patches, (images, H, rows, columns)."""
+    maps = []
+
+    def note(block: dv.Block, args: Any, kwargs: dict[str, Any], _: Tensor) -> None:
+        seen: dict[str, Any] = {}  # of our own: a subclass may not pass one on
+        block.forward(args[0], None, seen, *args[3:], **kwargs)
+        maps.append(torch.stack(seen["attention"], dim=1).mean(dim=2).cpu())
+
+    with model.last.register_forward_hook(note, with_kwargs=True):
+        dv.predict(model, Judge.of(split, at_once=at_once(model.config)))
+    weights = torch.cat(maps)
+    patches = math.prod(model.trunk.grid)
+    if weights.shape[2] - patches in (0, 1):
+        return weights[:, :, -patches:].unflatten(2, model.trunk.grid)
+    return weights[:, :, None]  # an edit has added tokens, or dropped some
+
+
+def model_of(model: ViT, val: data.Split, rows: data.Rows) -> Json:
     """Its answers for every set of a few heads. Of more, for some sets."""
     H = model.config.heads
-    outputs = Outputs(model, Judge.of(val, at_once=at_once(model)))
+    outputs = Outputs(
+        model, Judge.of(val, at_once=at_once(model.config)), is_fast(model)
+    )
     every_set = H <= 4 or (H <= 8 and outputs.replays)
     sizes = range(1, H + 1) if every_set else (1, H - 1, H)
     sets = [keep for n in sizes for keep in itertools.combinations(range(H), n)]
     sets += [tuple(row["keep"]) for row in rows.values()]
     answers = {",".join(map(str, keep)): outputs(keep).argmax(dim=1) for keep in sets}
-    if "factors" in rows and outputs.replays:
-        answers["factors"] = selection.logits_of(outputs, rows["factors"]).argmax(dim=1)
+    if "factors" in rows:
+        answers["factors"] = outputs.of(rows["factors"]).argmax(dim=1)
 
-    maps = plots.attention_maps(model, datasets.subset(val, shown(val)[:MAPS]))
+    maps = attention_maps(model, datasets.subset(val, shown(val)[:MAPS]))
     maps = 99 * maps / maps.amax(dim=(2, 3), keepdim=True).clamp(min=1e-30)
     shape = {x: getattr(model.config, x) for x in ("patch_size", "image_size", "eps")}
     return {
@@ -163,67 +182,57 @@ def without_names(results: Results) -> Results:
     return results
 
 
-def html(results: Results, load: Callable[[int, str], tuple[ViT, data.Dataset]]) -> str:
-    """The page of these results. `load(seed, method)` gives a model and its data."""
+def summary(results: Results) -> Json:
+    """The test table and the advice. Each figure that the advice rests on is in it."""
+    found = advice.recommended(results, store.seeds_of(results)[0])
+    choices = [(x, y) for x in store.methods_of(results) for y in BUTTONS]
+    advised = [found.best, found.rival] if found.usable else []
+    choices = [x for x in choices if x[1] in ("all", "head") or x in advised]
+    shown = table.columns(results) | {"score": "validation score"}
+    return found._asdict() | {
+        "name": next(iter(table.named(results, [found.best]))),
+        "lines": data.lines_of(table.named(results, choices), shown),
+        "differences": table.differences(results, ["all", "head"]),
+        "legend": table.legend(results),
+        "cautions": table.cautions(results),
+        "seeds": len(store.seeds_of(results)),
+        "watched": results["config"].get("best_epoch"),
+        "by": results["config"]["select_by"],
+    }
+
+
+def html(
+    results: Results, load: Callable[[store.Run], tuple[ViT, data.Dataset] | None]
+) -> str:
+    """The page of these results. `load` gives a run's model and its data."""
     results = without_names(results)
-    config, methods, seeds = (
-        results["config"],
-        results["methods"],
-        store.seeds_of(results),
-    )
     images: list[Json] = []
     runs: list[Json] = []
     last = None
-    for n, seed in enumerate(seeds[:SEEDS]):
+    for n, seed in enumerate(store.seeds_of(results)[:SEEDS]):
         if n and len(str(images)) + len(str(runs)) * (n + 1) / n > BYTES:
             break
-        for method in methods:
-            model, dataset = load(seed, method)
+        for record in (run for run in results["runs"] if run["seed"] == seed):
+            loaded = load(record)
+            if not loaded:
+                continue
+            model, dataset = loaded
             if dataset.val is not last:
                 images.append(images_of(dataset))
             last = dataset.val
-            record = store.find_run(results, seed, method)
-            # A given export's own row is of the file, and this model has all its heads.
-            rows = {
-                way: row
-                for way, row in record["rows"].items()
-                if "epoch" not in row and way != "exported"
-            }
+            method = record["method"]
+            rows = {way: row for way, row in record["rows"].items() if way in BUTTONS}
             run = {"method": method, "seed": seed, "history": record.get("history")}
-            run |= {"title": plots.marked(results, method), "images": len(images) - 1}
+            run |= {"title": table.title(results, method), "images": len(images) - 1}
+            run["control"] = method in table.BASELINES
             runs.append(run | model_of(model, dataset.val, rows))
-
-    records = [
-        {"seed": run["seed"], "method": method, "rows": run["rows"]}
-        for method in methods
-        for run in table.runs_of(results, method)
-    ]
     return filled(
         images=images,
         runs=runs,
-        records=records,
-        table=table.table(results),
-        cautions=table.cautions(results),
-        columns=table.columns(results),
-        advice=advice.recommended(results)._asdict(),
-        by=config["select_by"],
+        results=summary(results),
         program="diversevit" if data.__package__ else "python diversevit.py",
-        scored=scoring_flags(results),
+        scored="model" in results,
     )
-
-
-def scoring_flags(results: Results) -> str | None:
-    """Those that score a given model again, with capitals for what is the user's."""
-    if "model" not in results:
-        return None
-    config = results["config"]
-    ours = config["dataset"] in ("shapes", "mnist-cifar", "waterbirds")
-    flags = f"--model FILE --dataset {config['dataset'] if ours else 'FOLDER'}"
-    if config["dataset"] in data.COLLAGES:
-        flags += f" --seed {config['seed']} --correlation {config['correlation']}"
-    if config["data"] != data.CACHE:
-        flags += " --data CACHE"
-    return flags
 
 
 def of_model(model: ViT, dataset: data.Dataset) -> str:
@@ -235,7 +244,7 @@ def of_model(model: ViT, dataset: data.Dataset) -> str:
         inspect.signature(model.forward).bind("images", "keep")
     except TypeError:
         raise data.InputError("explore needs a forward(images, keep)") from None
-    rows: dict[str, selection.Row] = {}
+    rows: data.Rows = {}
     if isinstance(model, models.LoadedViT):
         dataset = datasets.in_order(dataset, model.classes)
         if model.keep and not model.unscaled:
@@ -250,22 +259,22 @@ def inline(text: str) -> SimpleNamespace:
     """What a notebook shows, in a frame that keeps the page's styles and scripts in."""
     style = "width:100%;height:720px;border:0"
     frame = f'title="The heads" sandbox="allow-scripts" style="{style}"'
-    html = f'<iframe {frame} srcdoc="{escape(text)}"></iframe>'
+    hint = "No page below? Run this cell again, or trust the notebook."
+    html = f'<small>{hint}</small><iframe {frame} srcdoc="{escape(text)}"></iframe>'
     return SimpleNamespace(_repr_html_=lambda: html)
 
 
 def folder_of(results: Results) -> Path:
     """Where these very results lie. A later run may have set them aside."""
 
-    def models_of(found: Results) -> str:
-        own = [run.get("history", run["heads"]) for run in found.get("runs", [])]
-        return json.dumps([found.get("methods"), own])
+    def models_of(found: Results) -> set[str]:
+        return {repr(run.get("history", run["heads"])) for run in found.get("runs", [])}
 
     out = Path(results["config"]["out"]).expanduser()
     for folder in (out, *sorted(out.glob("old-*"))):
-        if models_of(store.stored(folder)) == models_of(results):
+        if models_of(store.stored(folder)) >= models_of(results):
             return folder
-    problem = f"{out} no longer holds just these results"
+    problem = f"{out} no longer holds these results"
     raise data.InputError(f"{problem}. For what it holds now, give the folder")
 
 

@@ -4,7 +4,6 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,12 +15,14 @@ from .. import files
 from ..inputs import images, listing
 from ..methods.judge import Judge, at_once
 from ..runs import given, models
-from ..runs.store import Results, find_run, seeds_of
-from ..settings.config import MACHINE, MODEL, Config
+from ..runs.store import Results, Run, every_run
+from ..runs.sweep import Sweep
+from ..settings.config import MACHINE, Config
 from ..terminal import as_text, refuse
 from . import table
 
 NO_COLUMNS = MACHINE | {"seed", "seeds", "retrain", "resume", "keep", "rules"}
+NO_COLUMNS |= {"loss", "ceiling"}  # which are of a command, and not of a model
 RULES = {"all": "all heads", "head": "Sel"}
 RULES |= {f"{way}_best_epoch": f"{name}, best epoch" for way, name in RULES.items()}
 
@@ -44,33 +45,42 @@ def cell(value: object) -> object:
     return value
 
 
-def rows_of(results: Results, first: Sequence[str] = ()) -> list[dict[str, object]]:
-    """One for each method, seed and rule. The settings `first` lead the columns."""
+def rows_of(
+    results: Results, runs: list[Run], first: Sequence[str] = ()
+) -> list[dict[str, object]]:
+    """One for each model and rule, with that model's settings. Those `first` lead."""
     config = results["config"]
-    settings = {name: config[name] for name in config if name not in NO_COLUMNS}
+    names = [name for name in config if name not in NO_COLUMNS]
     if "model" in results:  # whose recipe we do not know
-        settings = {name: settings[name] for name in ("dataset", "select_by", "labels")}
-    elif config["backbone"]:  # which has a shape of its own
-        settings = {name: settings[name] for name in settings if name not in MODEL}
-    for name in ("dataset", "backbone"):
-        if name in results.get("paths", {}):
-            settings[name] = Path(results["paths"][name]).name
+        names = ["dataset", "select_by", "labels"]
+    paths = {x: Path(path).name for x, path in results.get("paths", {}).items()}
     figures = table.columns(results) | {"val": "validation"}
     rows = []
-    for method in [*results["methods"], "ceiling"]:
-        for seed in seeds_of(results):
-            run: Any = find_run(results, seed, method)
-            for way, scores in run.get("rows", {}).items():
-                row = {name: settings[name] for name in first}
-                row["method"] = table.title(results, method)
-                row["rule"] = RULES.get(way, way)
-                row["name"] = table.row_name(results, method, way)
-                row["seed"] = seed
-                row["rate"] = run.get("rate", "")
-                row |= {name: round(scores[key], 4) for key, name in figures.items()}
-                row["kept heads"] = scores["keep"]
-                row["selection saw"] = table.saw(results, way)
-                rows.append(row | settings)
+    for run in runs:
+        method, settings = run["method"], config | run.get("settings", {}) | paths
+        for way, scores in run["rows"].items():
+            row = {name: settings[name] for name in first}
+            row["method"] = table.title(results, method)
+            row["rule"] = RULES.get(way, way)
+            row["name"] = table.row_name(results, method, way)
+            row["seed"] = run["seed"]
+            row["rate"] = run.get("rate")
+            row |= {y: round(scores[x], 4) for x, y in figures.items() if x in scores}
+            row["kept heads"] = scores.get("keep")
+            row["selection saw"] = table.saw(results, way)
+            row["epoch"] = scores.get("epoch", len(run.get("history", [])) or None)
+            rows.append(row | {name: settings[name] for name in names})
+    return rows
+
+
+def rows_of_sweep(found: Sweep) -> list[dict[str, object]]:
+    """A model that several cells share stands once."""
+    rows = []
+    listed: list[Run] = []
+    for cell in found.cells:
+        runs = [run for run in every_run(cell) if run not in listed]
+        listed += runs
+        rows += rows_of(cell, runs, found.names)
     return rows
 
 
@@ -100,7 +110,8 @@ def predict(model_path: Path, folder: Path, path: Path, config: Config) -> str:
             continue
         pixels = torch.stack(list(read.values()))
         unlabelled = data.Split(pixels, torch.zeros(len(read)))
-        logits = dv.predict(model, Judge.of(unlabelled, at_once=at_once(model)), keep)
+        judge = Judge.of(unlabelled, at_once=at_once(model.config))
+        logits = dv.predict(model, judge, keep)
         for file, chances in zip(read, logits.softmax(dim=1), strict=True):
             name = file.relative_to(folder).as_posix()
             label = model.classes[chances.argmax()]

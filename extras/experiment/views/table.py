@@ -1,158 +1,190 @@
-"""Results as text."""
+"""A run as text. It shows every model that its results hold."""
 
 import math
 import statistics
-from typing import Any
+from collections.abc import Iterable
 
 from diversevit import data
 
 from ..runs.plan import TITLES
-from ..runs.store import Results, Run, find_run, seeds_of
+from ..runs.store import Results, Run, every_run, methods_of, seeds_of, unfinished
+from ..settings.config import FREE, from_stored
+from ..settings.presets import configure
 from ..terminal import some
 
 BASELINES = ("erm-tuned", "erm-warmup", "placebo")  # the controls for Div
 CONTROLS = (*BASELINES, "scores", "windows")
-OURS = (*CONTROLS, "on-data", "place")
-# Each way to choose heads: what it adds to a row's name, and what it saw.
-WAYS = {
-    "all": ("", "nothing"),
-    "head": (" + Sel", "{val} val labels"),
-    "all_best_epoch": (", best epoch", "{val} val labels, each epoch"),
-    "head_best_epoch": (" + Sel, best epoch", "{val} val labels, each epoch"),
-    "subset": (" + subset", "{val} val labels"),
-    "factors": (" + factors", "{val} val labels"),
-    "few": (" + few", "{few} val labels"),
-    "blind": (" + blind", "training labels"),
-    "band": (" + band", "training labels"),
-    "chosen": (" + chosen", "what you saw"),
-    "exported": (" as exported", ""),
-}
+OURS = (*CONTROLS, "on-data", "place")  # only stored runs have `place`, and `band`
+OUR_RULES = ("subset", "factors", "few", "blind", "band")
+BEST = "_best_epoch"
+# What each way to choose heads saw.
+SAW = {"all": "nothing", "few": "{few} val labels", "chosen": "what you saw"}
+SAW |= dict.fromkeys(["head", "subset", "factors"], "{val} val labels")
+SAW |= dict.fromkeys(["all" + BEST, "head" + BEST], "{val} val labels, each epoch")
+SAW |= dict.fromkeys(["blind", "band"], "training labels")
 FEW_VALIDATION_IMAGES = 100
+NO_CHANGE = FREE - {"select_by"} | {"plain", "bfloat16"}  # to the paper's experiment
 
 
 def title(results: Results, method: str) -> str:
     return (TITLES | results.get("titles", {})).get(method, method)
 
 
+def mark(method: str) -> str:
+    return " *" if method in OURS else ""
+
+
+def name_of(title: str, way: str, watched: bool) -> str:
+    """If every epoch was `watched`, a row says which one it is of."""
+    name = data.row_name(title, way.removesuffix(BEST))
+    if way.endswith(BEST):
+        return f"{name}, best epoch"
+    return f"{name}, last epoch" if watched else name
+
+
 def row_name(results: Results, method: str, way: str) -> str:
-    return title(results, method) + WAYS[way][0]
+    watched = results["config"].get("best_epoch", False)
+    return name_of(title(results, method), way, watched)
 
 
 def saw(results: Results, way: str) -> str:
     size = results["data"]["val_size"]
-    usual = WAYS[way][1].format(val=size, few=min(results["config"]["labels"], size))
+    few = min(results["config"]["labels"], size)
+    usual = SAW.get(way, "see your `fit`").format(val=size, few=few)
     return results.get("saw", {}).get(way, usual)
 
 
 def runs_of(results: Results, method: str) -> list[Run]:
-    return [find_run(results, seed, method) for seed in seeds_of(results)]
+    return [run for run in every_run(results) if run["method"] == method]
 
 
-def rows_of(results: Results, method: str, way: str) -> list[Any]:
-    """One row for each seed, or none."""
-    rows = [run.get("rows", {}).get(way) for run in runs_of(results, method)]
-    if not all(rows):
-        return []
-    if way == "chosen" and len({str(row and row["keep"]) for row in rows}) > 1:
+def rows_of(results: Results, method: str, way: str) -> list[data.Row]:
+    """One for each seed, with what a table says beside its figures."""
+    by = "val" if results["config"]["select_by"] == "mean" else "val_worst_group"
+    runs = [run for run in runs_of(results, method) if way in run["rows"]]
+    keeps = [run["rows"][way].get("keep", []) for run in runs]
+    if way == "chosen" and len(set(map(str, keeps))) > 1:
         return []  # as a folder of release 0.3 may hold
+    rows = []
+    for run, keep in zip(runs, keeps, strict=True):
+        row = run["rows"][way] | {"seed": run["seed"], "saw": saw(results, way)}
+        row["rate"] = f"{run.get('rate', 0):g}"
+        row["heads"] = some(keep, 64, ",")
+        if len(runs) > 1 and keep:
+            row["heads"] = f"{statistics.fmean(map(len, keeps)):.1f}"
+        row["score"] = row.get("held_out", row.get(by))
+        if method == "ceiling":
+            row["id"] = ""  # which is at another correlation
+        rows.append(row)
     return rows
+
+
+def named(results: Results, choices: Iterable[tuple[str, str]]) -> data.Named:
+    """The rows of these methods, each with a way to choose heads."""
+    found = {}
+    seeds = len(seeds_of(results))
+    for method, way in choices:
+        rows = rows_of(results, method, way)
+        name = row_name(results, method, way) + mark(method)
+        if rows and len(rows) < seeds:
+            name += f" ({len(rows)} of {seeds} seeds)"
+        if rows:
+            found[name] = rows
+    return found
+
+
+def paired(above: list[data.Row], below: list[data.Row], key: str) -> list[str]:
+    """The difference in a figure, over the seeds that both have."""
+    pairs = [
+        (x, y) for x in above for y in below if x["seed"] == y["seed"] and key in x
+    ]
+    if not pairs:
+        return []
+    return data.difference([x[key] for x, _ in pairs], [y[key] for _, y in pairs])
+
+
+def columns_of(figures: Iterable[str], has_ood: bool) -> dict[str, str]:
+    names = {"id": "ID", "ood": "OOD", "test": "test accuracy"}
+    names["worst_group"] = "worst group"
+    del names["test" if has_ood else "ood"]
+    return {key: name for key, name in names.items() if key in figures}
 
 
 def columns(results: Results) -> dict[str, str]:
     """The figures that could be measured. Without the attribute, none is OOD."""
-    row = rows_of(results, results["methods"][0], "all")[0]
-    names = {key: name for key, name in data.COLUMNS.items() if key in row}
-    if results["data"]["attributes"] and "ood" in row:
-        return names
-    names = {"id": "ID", "test": "test accuracy", "worst_group": "worst group"}
-    return {key: name for key, name in names.items() if key in row}
+    row = results["runs"][0]["rows"]["all"]
+    return columns_of(row, bool(results["data"]["attributes"]) and "ood" in row)
 
 
-def main_column(results: Results) -> str:
-    return "ood" if "ood" in columns(results) else "test"
-
-
-def shown_ways(results: Results, rules: str) -> list[str]:
-    config = results["config"]
-    ways = list(WAYS)
-    if (rules or config.get("rules")) != "all":
-        ways = [*ways[:4], "chosen", "exported"]
-    return [way for way in ways if config.get("best_epoch") or "epoch" not in way]
+def shown_ways(ways: Iterable[str], rules: str, best_epoch: bool) -> list[str]:
+    """Every way, or those of the two files: all heads first, and then Sel."""
+    every = dict.fromkeys(ways)
+    if rules == "all":
+        return list(every)
+    own = [way for way in every if way not in OUR_RULES and not way.endswith(BEST)]
+    return [way + BEST if best_epoch and way + BEST in every else way for way in own]
 
 
 def table(results: Results, rules: str = "") -> str:
     """All heads and Sel or, with `rules="all"`, every way to choose heads."""
-    methods, seeds = results["methods"], seeds_of(results)
-    if not all(all(runs_of(results, method)) for method in methods):
-        out = results["config"]["out"]
-        raise data.InputError(f"{out} is unfinished: repeat its command")
-    ways = shown_ways(results, rules)
-    lines = [["", "rate", *columns(results).values(), "heads", "selection saw"]]
-    for method in methods:
-        lines += [line(results, method, x) for x in ways if rows_of(results, method, x)]
-    if rows_of(results, "ceiling", "all"):
-        lines.append(line(results, "ceiling", "all"))
-    if "model" in results:  # which has no rate
-        lines = [[name, *rest] for name, _, *rest in lines]
+    config = from_stored(results["config"])
+    if not results["runs"]:
+        raise data.InputError(f"{config.out} is unfinished: repeat its command")
+    ways = [way for run in results["runs"] for way in run["rows"]]
+    ways = shown_ways(ways, rules or config.rules, config.best_epoch)
+    choices = [(method, way) for method in methods_of(results) for way in ways]
+    rows = named(results, [*choices, ("ceiling", ways[0])])
+    gains = data.markdown(differences(results, ways))
+    notes = legend(results)
+    if ways[0].endswith(BEST):  # which one sentence says for all rows
+        notes.append(f"{data.BEST_EPOCH} results.csv has the last epoch's too.")
+        rows = {name.replace(", best epoch", ""): own for name, own in rows.items()}
 
+    shown = columns(results) | {"heads": "heads", "saw": "selection saw"}
+    if "model" not in results:
+        shown = {"rate": "rate"} | shown
+    top = data.markdown(data.lines_of(rows, shown))
+    paper = (config.dataset, config.preset) == ("mnist-cifar", "paper")
+    if paper and ways == ["all" + BEST, "head" + BEST]:
+        usual = configure(preset="paper")
+        changed = {x for x, y in config.settings().items() if y != getattr(usual, x)}
+        top = data.beside_the_paper(rows, changed <= NO_CHANGE)
+
+    seeds = seeds_of(results)
     which = f"seed {seeds[0]}"
     if len(seeds) > 1:
-        which = f"seeds {seeds[0]} to {seeds[-1]}, mean ± standard deviation"
-    parts = [
-        f"{results['data']['source']}\nTest accuracy in %, {which}",
-        data.aligned(lines),
-        differences(results, ways),
-        "\n".join(legend(results)),
-        "\n".join(cautions(results)),
-    ]
+        which = f"seeds {some(seeds, 20)}, as mean +/- standard deviation"
+    parts = [f"{results['data']['source']}\nOn test images, with {which}", top, gains]
+    parts += ["\n".join(notes), "\n".join(cautions(results))]
     return "\n\n".join(filter(None, parts))
 
 
-def line(results: Results, method: str, way: str) -> list[str]:
-    rows = rows_of(results, method, way)
-    name = row_name(results, method, way)
-    if method in OURS:
-        name += " *"
-    rate = runs_of(results, method)[0].get("rate", math.nan)
-    figures = {key: data.spread([row[key] for row in rows]) for key in columns(results)}
-    if method == "ceiling":
-        figures["id"] = ""  # which is at another correlation
-    kept = f"{statistics.fmean(len(row['keep']) for row in rows):.1f}"
-    if len(rows) == 1:
-        kept = some(rows[0]["keep"], 64, ",")
-    return [name, f"{rate:g}", *figures.values(), kept, saw(results, way)]
-
-
-def differences(results: Results, ways: list[str]) -> str:
-    """Each method against ERM, Div against its controls, and what Sel adds."""
-    first, *others = methods = results["methods"]
-    pairs = []
+def differences(results: Results, ways: list[str]) -> list[list[str]]:
+    """What Sel adds, each method against ERM, and Div against its controls."""
+    first, *others = methods = methods_of(results)
+    whole, sel = ways[:2]
+    pairs = [((method, sel), (method, whole)) for method in methods]
     for method in others:
         # A head's number means nothing across models, so chosen heads have no pair.
         pairs += [((method, way), (first, way)) for way in ways if way != "chosen"]
         if method not in OURS:
             for control in (name for name in others if name in BASELINES):
-                pairs += [((method, way), (control, way)) for way in list(WAYS)[:4]]
-    pairs += [((method, "head"), (method, "all")) for method in methods]
+                pairs += [((method, way), (control, way)) for way in (whole, sel)]
 
-    main = main_column(results)
+    main = "ood" if "ood" in columns(results) else "test"
     lines = [[f"difference in {columns(results)[main]}", "mean", "seeds above 0"]]
-    for pair in pairs:
-        above, below = [[row[main] for row in rows_of(results, *x)] for x in pair]
-        if above and below and pair[0][1] in ways:
-            name = " - ".join(f"({row_name(results, *x)})" for x in pair)
-            lines.append([name, *data.difference(above, below)])
-    seeds = len(seeds_of(results))
-    note = "Brackets hold the 95% interval, paired by seed."
-    if seeds == 1:
-        note = "One seed decides nothing: try --seeds 10."
-    elif seeds < data.ENOUGH_SEEDS:
-        note = f"From --seeds {data.ENOUGH_SEEDS} on, each gets its 95% interval."
-    return f"{data.aligned(lines)}\n{note}"
+    for above, below in pairs:
+        name = f"({row_name(results, *above)}) - ({row_name(results, *below)})"
+        if whole.endswith(BEST):
+            name = name.replace(", best epoch", "")
+        gain = paired(rows_of(results, *above), rows_of(results, *below), main)
+        if gain:
+            lines.append([name, *gain])
+    return lines
 
 
 def legend(results: Results) -> list[str]:
-    config, shown = results["config"], columns(results)
+    config, methods = results["config"], methods_of(results)
     same = {
         "reweighted": "the test groups' accuracies, weighted by their training sizes",
         "fresh images": f"the shortcut holds in {100 * config['correlation']:g}%"
@@ -167,44 +199,51 @@ def legend(results: Results) -> list[str]:
         "If a shortcut holds there, it helps.",
         "worst_group": "Worst group: the worst pairing of class and shortcut.",
     }
-    notes = [meanings[key] for key in shown]
+    notes = [meanings[key] for key in columns(results)]
     by = "accuracy" if config["select_by"] == "mean" else "worst-group accuracy"
-    notes.append(f"Sel: only the head with the best {by} on validation images is kept.")
+    notes.append(
+        f"Sel keeps what `select_heads` chooses: by the paper's rule, the one head "
+        f"with the best {by} on validation images."
+    )
+    seeds = len(seeds_of(results))
+    if seeds == 1:
+        notes.append("One seed decides nothing: try --seeds 10.")
+    elif seeds < data.ENOUGH_SEEDS:
+        notes.append(f"From --seeds {data.ENOUGH_SEEDS} on, differences get intervals.")
+    else:
+        notes.append("Brackets hold the 95% interval, paired by seed.")
 
     ours = [
         title(results, method) + (" (a control)" if method in CONTROLS else "")
-        for method in results["methods"]
+        for method in methods
         if method in OURS
     ]
     if ours:
-        notes.append(f"* Ours, not the paper's: {'; '.join(ours)}.")
-    if "erm-tuned" in results["methods"]:
+        notes.append(f"A * marks what is ours, not the paper's: {'; '.join(ours)}.")
+    if "erm-tuned" in methods:
         notes.append("ERM, tuned has a rate and a schedule of its own.")
-        if config["lr"] >= 2 * config["tuned_lr"]:
-            notes[-1] += " The rate that ERM shares is too high for it."
-    if rows_of(results, "ceiling", "all"):
+    if results["ceilings"]:
         notes.append("Ceiling: ERM, trained with no shortcut.")
     if config.get("warmup"):
         notes.append(f"Every method had a warm-up of {config['warmup']:g} epochs.")
     if config.get("erm_lr", 0) not in (0, config["lr"]):
         notes.append("ERM had another rate, so a gain is not the loss's alone.")
+    if "layers" in config:
+        notes.append("L_Div acted on every attention layer.")
 
     places = set()
-    for method in results["methods"]:
-        for run in runs_of(results, method):
-            precision = run.get("made_with", {}).get("the precision")
-            if "device" in run:
-                places.add(" in ".join(filter(None, [run["device"], precision])))
+    for run in results["runs"]:
+        precision = run.get("made_with", {}).get("the precision")
+        if "device" in run:
+            places.add(" in ".join(filter(None, [run["device"], precision])))
     if places:
         notes.append(f"Trained on {some(sorted(places))}.")
     return notes
 
 
-def unfit(results: Results, method: str) -> list[float]:
-    """The training accuracies that lie nearer to chance than to perfect."""
-    halfway = (100 / len(results["data"]["classes"]) + 100) / 2
-    accuracies = [run.get("train", 100) for run in runs_of(results, method)]
-    return [accuracy for accuracy in accuracies if accuracy < halfway]
+def is_fitted(results: Results, run: Run) -> bool:
+    """Whether its training accuracy lies nearer to perfect than to chance."""
+    return run.get("train", 100) >= (100 / len(results["data"]["classes"]) + 100) / 2
 
 
 def margin(results: Results) -> float:
@@ -215,11 +254,11 @@ def margin(results: Results) -> float:
 def cautions(results: Results) -> list[str]:
     """What makes the figures no result."""
     found = []
-    seeds = len(seeds_of(results))
-    for method in results["methods"]:
-        low = unfit(results, method)
+    for method in methods_of(results):
+        runs = runs_of(results, method)
+        low = [run["train"] for run in runs if not is_fitted(results, run)]
         if low:
-            where = f" in {len(low)} of {seeds} seeds" if seeds > 1 else ""
+            where = f" in {len(low)} of {len(runs)} seeds" if len(runs) > 1 else ""
             found.append(
                 f"NOT FITTED: {title(results, method)} gets only "
                 f"{statistics.fmean(low):.0f}% of its own training images right"
@@ -232,4 +271,8 @@ def cautions(results: Results) -> list[str]:
             f"an accuracy is uncertain by up to {margin(results):.0f} points. "
             "Give it 100 or more."
         )
+    lacking = [title(results, method) for method in unfinished(results)]
+    if lacking:
+        found.append(f"UNFINISHED: {some(lacking)}. Repeat the command that trains.")
+    found += filter(None, {run.get("left_out") for run in results["runs"]})
     return found + results.get("warnings", [])

@@ -1,33 +1,37 @@
 // The switches, and all that follows the present choice of heads.
 
-// A run, its heads that are on, and whether the fitted factors stand in.
-const state = { run: null, keep: [], factors: false, examples: 0 };
+// A run, its heads that are on, and the rule that chose them, if one did.
+const state = { run: null, keep: [], way: "all", examples: 0 };
 const GROUPS = 8; // of more groups than this, the rest are folded away
+const PICTURES = 3; // and so are those of a gallery beyond these
 
-function drawVerdict({ run }) {
-  const heads = readings(run);
-  const of = (kind) => range(run.H).filter((head) => heads[head].kind === kind);
-  function sentence(found, what) {
-    if (found.length === run.H && run.H > 1) return `Every head reads ${what}. `;
-    if (!found.length) return "";
-    return `${capital(headList(found))} read${found.length > 1 ? "" : "s"} ${what}. `;
+// The head whose loss does most for the worst group, and then for the accuracy. If one does.
+function headToDrop(run) {
+  if (run.H === 1) return undefined;
+  const merit = ({ worst, val }) => worst + val / 1e4;
+  const after = (head) => merit(scoresOf(run, without(run, head)));
+  const head = best(range(run.H), after);
+  return after(head) > merit(scoresOf(run, range(run.H))) ? head : undefined;
+}
+
+function drawLead({ run }, head) {
+  const words = [`In ${run.title}, switching off one head gains nothing. `];
+  if (head !== undefined) {
+    const [before, after] = [range(run.H), without(run, head)].map((x) => scoresOf(run, x));
+    const moves = (key) => `from ${percent(before[key])} to ${percent(after[key])}`;
+    const why = readings(run)[head].kind === "shortcut" ? ", which reads the shortcut" : "";
+    words[0] = el("b", {}, `Try it: switch off head ${head}${why}. `);
+    words.push(`In ${run.title}, the worst ${groupWord(run.images)} then goes ${moves("worst")}, `);
+    words.push(`and the accuracy ${moves("val")}. `);
   }
-  const words = [];
-  if (hasShortcut(run.images)) {
-    const most = best(range(run.H), (head) => heads[head].onShortcut);
-    const leans = heads[most].onShortcut > 2 ? `Head ${most} leans on it most. ` : "";
-    const none = `No head reads mostly the shortcut. ${leans}`;
-    words.push(el("b", {}, sentence(of("shortcut"), "mostly the shortcut") || none));
-    words.push(sentence(of("real"), "mostly the real cue"), sentence(of("both"), "both"));
-    if (of("shortcut").length === run.H) words.push("So switching is unlikely to help. ");
-  }
-  fill(
-    "verdict",
-    words,
-  );
+  const limited = !run.tail && run.sets.filter((key) => key !== "factors").length < 2 ** run.H - 1;
+  const limit =
+    "For this model, the page cannot try every set of heads. " +
+    "It knows each head alone, all but one, and the ready-made choices.";
+  fill("lead", words, limited && el("span", { id: "limit" }, limit));
   fill(
     "bars-note",
-    "Click a head to switch it. Its bars say how often it alone names the true class",
+    "A head's bars say how often it alone names the true class",
     hasShortcut(run.images) ? " (real cue), and the class that the shortcut suggests. " : ". ",
     `Guessing gives ${percent(100 / run.images.classes.length)}.`,
   );
@@ -67,43 +71,27 @@ function card(run, head) {
 }
 
 function drawChoices({ run }) {
-  const rows = { all: { keep: range(run.H) }, ...run.rows };
-  const ways = Object.keys(RULES).filter(
-    (way) => way in rows && (way !== "factors" || run.known.has("factors")),
-  );
-  const button = (way) =>
-    el(
-      "button",
-      {
-        "data-rule": way,
-        "data-keep": way === "factors" ? way : rows[way].keep,
-        click: () => choose(rows[way].keep, way === "factors"),
-      },
-      RULES[way][0],
-      isRecommended(run, way) && " ★ recommended",
-    );
+  const ways = Object.keys(RULES).filter((way) => way === "all" || way in run.rows);
+  const button = (way) => el("button", { "data-rule": way, click: () => follow(way) }, RULES[way][0]);
   fill("choices", ways.map(button));
 }
 
-function drawSwitches({ run, keep, factors }) {
+function drawSwitches({ run, keep, way }) {
   document.querySelectorAll(".card").forEach((node, head) => {
     const on = keep.includes(head);
     node.classList.toggle("off", !on);
     node.querySelector("[role=switch]").setAttribute("aria-checked", on);
-    const factor = factors && `× ${run.rows.factors.factors[head].toFixed(2)}`;
+    const factor = way === "factors" && `×${run.rows.factors.factors[head].toFixed(2)}`;
     node.querySelector(".setting").textContent = factor || (on ? "on" : "off");
   });
-  const pressed = [];
   for (const button of $("choices").children) {
-    const same = button.dataset.keep === (factors ? "factors" : keep.join(","));
-    button.setAttribute("aria-pressed", same);
-    if (same) pressed.push(button.dataset.rule);
+    button.setAttribute("aria-pressed", button.dataset.rule === way);
   }
-  fill("choice-note", pressed.length ? RULES[pressed[0]][2] : "Your own choice of heads.");
-  if (factors) $("choice-note").append(" All were fitted to these images, which flatters them.");
+  fill("choice-note", way ? RULES[way][1] : "Your own choice of heads.");
   let heads = keep.length === run.H ? "all heads" : `${keep.length} of ${run.H} heads`;
   if (keep.length && keep.length < Math.min(run.H, 7)) heads = headList(keep);
-  fill("present", `${run.title} with ${factors ? "fitted factors" : heads}`);
+  const epoch = results?.watched ? ", last epoch" : "";
+  fill("present", `${run.title} with ${way === "factors" ? way : heads}${epoch}`);
 }
 
 // Of many groups, the worst may all be at 0. So half of those on show are the most changed.
@@ -119,8 +107,7 @@ function inOrder(now, before) {
 function drawScores({ run }, answers) {
   const { images } = run;
   const [now, before] = [judged(images, answers), scoresOf(run, range(run.H))];
-  const erm = runsOf(run.seed).find((other) => other.method === "erm" && other !== run);
-  const beside = erm && scoresOf(erm, range(erm.H));
+  const baseline = (other) => other !== run && (other.method === "erm" || other.control);
   const word = groupWord(images);
 
   function figure(key, name) {
@@ -142,27 +129,32 @@ function drawScores({ run }, answers) {
         el("small", {}, change(share - before.shares[group]) || "\u00a0"),
       ],
       fixed(before.shares[group]),
-      ...(beside ? [fixed(beside.shares[group])] : []),
     ];
   }
   const groups = inOrder(now.shares, before.shares);
-  const header = [`${word}, % right`, "now", "all heads", ...(beside ? ["ERM"] : [])];
+  const header = [`${word}, % right`, "now", "all heads"];
   const [rest, open] = [groups.slice(GROUPS), $("groups").querySelector("details")?.open];
   fill(
     "groups",
-    table(header, groups.slice(0, GROUPS).map(line)),
+    table([header, ...groups.slice(0, GROUPS).map(line)]),
     rest.length > 0 &&
       el(
         "details",
         open ? { open } : {},
         el("summary", {}, `Above: the worst, then the most changed or the best. Show the other ${rest.length}`),
-        table(header, rest.map(line)),
+        table([header, ...rest.map(line)]),
       ),
   );
+  function beside(other) {
+    const { worst, val } = scoresOf(other, range(other.H));
+    const name = `“${other.title}”${other.control ? ", the control," : ""}`;
+    return `With all heads, ${name} has worst ${word} ${percent(worst)} and accuracy ${percent(val)}. `;
+  }
   fill(
     "score-notes",
-    hasShortcut(images) && "In “Accuracy”, the groups of a class weigh the same. ",
-    beside && "ERM has all its heads on. ",
+    runsOf(run.seed).filter(baseline).map(beside),
+    hasShortcut(images) && "A group is a class with one value of the shortcut. ",
+    hasShortcut(images) && "In the accuracy, a class's groups weigh the same. ",
     answers.ties > 0 &&
       `Rounding decides ${count(answers.ties, "image")}, so Python may differ there.`,
   );
@@ -197,16 +189,14 @@ function drawGalleries({ run }, answers) {
       (answers[i] === images.labels[i]) === isRight;
     const total = sum(tally(images, belongs));
     const shown = images.shown.filter(({ index }) => belongs(index));
+    const gallery = (some) => some.length > 0 && el("div", { class: "gallery" }, some.map(figure));
+    const rest = shown.slice(PICTURES);
     return el(
       "section",
       {},
-      el(
-        "h3",
-        {},
-        `${title}: ${count(total, "image")} `,
-        total > 0 && el("small", {}, `${shown.length} shown`),
-      ),
-      shown.length > 0 && el("div", { class: "gallery", tabindex: 0 }, shown.map(figure)),
+      el("h3", {}, `${title}: ${count(total, "image")}`),
+      gallery(shown.slice(0, PICTURES)),
+      rest.length > 0 && el("details", {}, el("summary", {}, `${rest.length} more`), gallery(rest)),
     );
   });
   fill("galleries", galleries);
@@ -233,24 +223,24 @@ function folder() {
 }
 
 // Another name for each choice, since an export replaces no file.
-function fileFor({ run, keep, factors }) {
+function fileFor({ run, keep, way }) {
   const mask = keep.reduce((total, head) => total + 2n ** BigInt(head), 0n).toString(16);
   const heads = keep.length <= 6 ? `heads${keep.join("-")}` : `set${mask}`;
   const method = run.method.replace(/[^\w-]/g, "_");
-  return `${method}-seed${run.seed}-${factors ? "factors" : heads}-${run.id}.pt`;
+  return `${method}-seed${run.seed}-${way === "factors" ? way : heads}-${run.id}.pt`;
 }
 
-function commandFor({ run, keep, factors }) {
-  if (!hasResults) {
+function commandFor({ run, keep, way }) {
+  const factors = way === "factors";
+  if (!results) {
     const call = `model(images, keep=[${keep.join(", ")}])`;
     return ["In Python, this gives the scores of each class with these heads.", call];
   }
   const where = content.program.startsWith("python") ? "in the clone" : "in a terminal";
   const start = `Run this ${where}, with DiverseViT's environment activated.`;
   if (content.scored) {
-    const flags = factors ? "--rules all" : `--keep ${keep}`;
-    const note = `${start} Fill in the capitals. It scores this choice on test images.`;
-    return [note, `${content.program} ${content.scored} ${flags}`];
+    const note = "To score this choice on test images, repeat your command with this.";
+    return [note, factors ? "--rules all" : `--keep ${keep}`];
   }
   const which = `--seed ${run.seed} --method ${quoted(run.method)}`;
   const choice = `${factors ? "--rule factors" : `--keep ${keep}`} --export ${fileFor(state)}`;
@@ -269,9 +259,15 @@ function copyCommand() {
   fill("copy", document.execCommand("copy") ? "Copied" : "Selected");
 }
 
-function choose(keep, factors = false) {
-  Object.assign(state, { keep, factors });
-  const answers = factors ? state.run.known.get("factors") : answersOf(state.run, keep);
+// By a rule, if this run has it.
+function follow(way) {
+  const row = state.run.rows[way];
+  choose(row ? row.keep : range(state.run.H), row ? way : "all");
+}
+
+function choose(keep, way = keep.length === state.run.H ? "all" : null) {
+  Object.assign(state, { keep, way });
+  const answers = way === "factors" ? state.run.known.get("factors") : answersOf(state.run, keep);
   drawSwitches(state);
   for (const id of ["figures", "groups", "score-notes", "changes"]) $(id).hidden = !answers;
   $("unknown").hidden = Boolean(answers);

@@ -40,7 +40,6 @@ function drawExamples({ run, examples }) {
   const { images } = run;
   const [available] = run.mapped;
   const n = Math.min(Math.max(images.groups.length, EXAMPLES), 2 * EXAMPLES, available);
-  const worst = (keep) => percent(scoresOf(run, keep).worst);
   function figure(head, i) {
     const example = (examples * n + i) % available;
     const shown = images.shown[example];
@@ -55,13 +54,6 @@ function drawExamples({ run, examples }) {
       "div",
       {},
       el("h3", {}, `Head ${head} `, el("small", {}, readings(run)[head].words)),
-      run.H > 1 &&
-        el(
-          "small",
-          {},
-          `Worst ${groupWord(images)}: ${worst([head])} alone, `,
-          `${worst(without(run, head))} without it.`,
-        ),
       el(
         "div",
         { class: tall ? "examples tall" : "examples" },
@@ -142,7 +134,7 @@ function drawComparison({ run: { seed, images } }) {
     "curves",
     curve(runs, "l_erm", "L_ERM", "The loss for wrong answers in training."),
     curve(runs, "l_div", "L_Div", "How much the heads overlap. 0 is not at all."),
-    curve(runs, "val", "Accuracy in %", "On validation images, with all heads."),
+    curve(runs, "val", `${capital(chosenBy())} in %`, "On validation images, with all heads."),
   );
   const sample = (i) =>
     svg("svg", { viewBox: "0 0 40 8" }, svg("path", { d: "M0 4H40", ...stroke(i) }));
@@ -150,14 +142,4 @@ function drawComparison({ run: { seed, images } }) {
     "legend",
     runs.map((run, i) => el("span", {}, sample(i), run.title)),
   );
-}
-
-function drawTestRows({ run }) {
-  const rows = Object.entries(run.rows).map(([way, row]) => [
-    rowName(run, way),
-    ...Object.keys(content.columns).map((key) => (key in row ? fixed(row[key]) : "")),
-    row.keep.join(","),
-  ]);
-  fill("test-title", `Each way to choose heads, for ${run.title} with seed ${run.seed}`);
-  fill("test-rows", table(["accuracy in %", ...columnNames(), "heads"], rows));
 }

@@ -123,12 +123,10 @@ function reading(run, head) {
   if (Math.max(onReal, onShortcut) < 10) verdict = little;
   else if (onShortcut > 1.5 * onReal) verdict = said("shortcut", "the shortcut", shortcut < luck);
   else if (onReal > 1.5 * onShortcut) verdict = said("real", "the real cue", real < chance);
-  return { real, shortcut, onShortcut, ...verdict };
+  return { real, shortcut, ...verdict };
 }
 
 const readings = (run) => (run.readings ??= range(run.H).map((head) => reading(run, head)));
 const runsOf = (seed) => content.runs.filter((run) => run.seed === seed);
-const rowName = (run, way) =>
-  run.title.replace(/(?= \(ours\)$)|$/, { all: "", head: " + Sel" }[way] ?? ` + ${way}`);
 const without = (run, head) => range(run.H).filter((other) => other !== head);
 

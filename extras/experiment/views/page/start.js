@@ -1,78 +1,59 @@
 // Putting it together.
 
-const recommendedRun = () =>
-  runsOf(allSeeds[0]).find((run) => run.method === content.advice.method);
-const isRecommended = (run, way) =>
-  content.advice?.usable && run.method === content.advice.method && way === content.advice.way;
-
-function chooseRecommended() {
-  const [run, { way }] = [recommendedRun(), content.advice];
-  show(run);
-  choose(run.rows[way].keep, way === "factors");
+// That seed's model of that method or, if it has none, another.
+function runFor(seed, method) {
+  const runs = runsOf(seed);
+  return runs.find((run) => run.method === method) ?? runs.at(-1);
 }
 
 function showRecommended() {
-  chooseRecommended();
+  const [method, way] = results.best;
+  state.way = way;
+  show(runFor(content.runs[0].seed, method));
   $("switchboard").scrollIntoView();
   $("method").focus({ preventScroll: true });
 }
 
+// It keeps the rule. Heads that were chosen by hand mean nothing in another model.
 function show(run) {
   state.run = run;
-  drawVerdict(state);
-  if (!run.tail && run.sets.filter((key) => key !== "factors").length < 2 ** run.H - 1) {
-    const limit =
-      " For this model, the page cannot try every set of heads. " +
-      "It knows each head alone, all but one, and the ready-made choices.";
-    $("verdict").append(el("b", { id: "limit" }, limit));
-  }
+  const suggested = headToDrop(run);
+  drawLead(state, suggested);
   drawChoices(state);
   fill(
     "cards",
     range(run.H).map((head) => card(run, head)),
   );
+  $("cards").children[suggested]?.classList.add("suggested");
   $("cards").classList.toggle("many", run.H > 6);
   drawExamples(state);
-  choose(range(run.H));
-  if (!hasResults) return;
+  follow(state.way);
+  if (!results) return;
+  fill(
+    "method",
+    runsOf(run.seed).map((other) => el("option", { value: other.method }, other.title)),
+  );
   $("method").value = run.method;
   $("seed").value = run.seed;
   drawComparison(state);
-  drawTestRows(state);
-}
-
-function drawPickers() {
-  const seeds = [...new Set(content.runs.map((run) => run.seed))];
-  fill(
-    "method",
-    runsOf(seeds[0]).map((run) => el("option", { value: run.method }, run.title)),
-  );
-  fill(
-    "seed",
-    seeds.map((seed) => el("option", {}, seed)),
-  );
-  if (seeds.length < allSeeds.length) {
-    fill(
-      "seed-note",
-      `To stay small, the page holds ${seeds.length} of the ${allSeeds.length} seeds.`,
-    );
-  }
-  $("pickers").addEventListener("change", () =>
-    show(runsOf(Number($("seed").value)).find((run) => run.method === $("method").value)),
-  );
 }
 
 await unpack();
 drawIntroduction();
-if (hasResults) {
-  drawRecommendation();
-  drawShortTable();
-  drawPickers();
-  chooseRecommended();
+if (results) {
+  drawResults();
+  const seeds = [...new Set(content.runs.map((run) => run.seed))];
+  fill(
+    "seed",
+    seeds.map((seed) => el("option", {}, seed)),
+  );
+  $("pickers").addEventListener("change", () =>
+    show(runFor(Number($("seed").value), $("method").value)),
+  );
 } else {
   for (const node of document.querySelectorAll(".needs-results")) node.hidden = true;
-  show(content.runs[0]);
 }
+show(runFor(content.runs[0].seed, "div"));
 $("copy").addEventListener("click", copyCommand);
 $("other-examples").addEventListener("click", () => {
   state.examples += 1;

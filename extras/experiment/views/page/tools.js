@@ -3,8 +3,7 @@
 
 const $ = (id) => document.getElementById(id);
 const content = JSON.parse($("content").textContent);
-const hasResults = "records" in content; // a model that was handed to `explore` has none
-const allSeeds = [...new Set(content.records?.map((record) => record.seed))];
+const { results } = content; // a model that was handed to `explore` has none
 
 const range = (n) => Array.from({ length: n }, (_, i) => i);
 const sum = (values) => values.reduce((total, x) => total + x, 0);
@@ -20,13 +19,6 @@ const capital = (text) => text[0].toUpperCase() + text.slice(1);
 const fixed = (x) => (Math.abs(x % 1) === 0.25 ? x * (1 - 1e-9) : x).toFixed(1);
 const percent = (x) => `${fixed(x)}%`;
 const change = (x) => (Math.abs(x) < 0.05 ? "" : `${x > 0 ? "▲" : "▼"} ${fixed(Math.abs(x))}`);
-
-function spread(values) {
-  const middle = mean(values);
-  if (values.length === 1) return fixed(middle);
-  const variance = sum(values.map((x) => (x - middle) ** 2)) / (values.length - 1);
-  return `${fixed(middle)} ± ${fixed(Math.sqrt(variance))}`;
-}
 
 function dressed(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -47,7 +39,7 @@ function fill(id, ...children) {
   dressed($(id), {}, children);
 }
 
-function table(header, rows) {
+function table([header, ...rows]) {
   const line = ([name, ...cells]) =>
     el(
       "tr",
