@@ -1,8 +1,7 @@
-"""Everything that needs a CUDA device, with the most useful first.
+"""What waits for a CUDA device: its tests, the benchmark, and the study `paper-20`.
 
-The tests, the benchmark and the first command need no data set. The studies at full
-size come last. It needs the [test] extra. It stops after --minutes, and the same
-command goes on from there.
+The study goes a seed at a time, and after each its file in --out holds all so far. This
+needs the [test] extra. It stops after --minutes, and the same command goes on.
 """
 
 import argparse
@@ -16,21 +15,20 @@ from diversevit import data
 
 from .experiment import terminal
 from .experiment.runs import devices
+from .studies import paper
 
 
 def pieces(cache: str, out: Path) -> dict[str, list[str]]:
     """Python's arguments for each. Training goes on from its last finished epoch."""
-    where = ["--data", cache, "--device=cuda", "--out"]
-    real = ["diversevit.py", "--dataset=mnist-cifar"]
-    study = ["-m", "extras.studies"]
-    return {
+    todo = {
         "tests": ["-m", "pytest", "-q", "extras/experiment/tests/test_cuda.py"],
         "benchmark": ["-m", "extras.benchmark", "--device=cuda"],
-        "shapes": ["diversevit.py", *where, str(out / "shapes")],
-        "one-seed": [*real, "--preset=paper", *where, str(out / "one-seed")],
-        "paper": [*study, "paper", *where, str(out)],
-        "paper-100": [*study, "paper-100", "--seeds=10", *where, str(out)],
     }
+    study = ["-m", "extras.studies", "paper-20", "--device=cuda"]
+    study += ["--data", cache, "--out", str(out)]
+    for count, seed in enumerate(paper.TWENTY.parts[0].seeds, start=1):
+        todo[f"seed-{seed}"] = [*study, f"--seeds={count}"]  # it reuses those before
+    return todo
 
 
 def go_on(todo: dict[str, list[str]], out: Path, seconds: float) -> bool:

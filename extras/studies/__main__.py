@@ -1,6 +1,7 @@
 """Print a study's stored runs or, with --out, train it anew."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -44,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             sweep.write(
                 args.out / f"{name}.json", sweep.Sweep(args.out, records=records)
             )
+        elif not file.exists():
+            sys.exit(f"{name} has no stored runs yet. --out FOLDER trains it")
         else:
             records = sweep.read(file).records
             print("Stored runs. --out FOLDER trains a study anew.")

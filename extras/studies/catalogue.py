@@ -1,9 +1,10 @@
 """The studies, and where their runs are stored."""
 
 from pathlib import Path
+from typing import Any
 
 from ..experiment.runs import sweep
-from . import mini, paper, probes, rates
+from . import centred, mini, paper, probes, rates
 from .study import Part, Study
 
 STORED = Path(__file__).parents[2] / "docs/results"
@@ -16,21 +17,24 @@ LONG = STRONG_REAL | dict(epochs=120, loss="on-data")
 COMPLETE = REAL | dict(preset="complete")
 MIXED = COMPLETE | dict(dataset="shapes", depth=2)
 BIRDS = dict(dataset="waterbirds", loss="eq6,on-data")
+EVERY_RULE: dict[str, Any] = dict(probe=probes.with_fewer_labels, also=("",))
 
 STUDIES = {
     "mini": mini.SHAPES,
     "mini-real": mini.REAL,
     "mini-tuning": mini.TUNING,
     "rates": rates.STUDY,
+    "centred": centred.STUDY,
     "paper": paper.STUDY,
     "paper-100": paper.AS_PUBLISHED,
-    "quick": Study([Part(REAL, range(10))], probe=probes.with_fewer_labels),
+    "paper-20": paper.TWENTY,
+    "quick": Study([Part(REAL, range(10))], **EVERY_RULE),
     "strong": Study(
         [Part(x, range(10)) for x in (STRONG, SAME_TIME, STRONG_REAL)]
         + [Part(LONG, range(3))]
     ),
     "complete": Study([Part(x, range(5)) for x in (COMPLETE, MIXED)]),
-    "waterbirds": Study([Part(BIRDS, range(5))], probe=probes.with_fewer_labels),
+    "waterbirds": Study([Part(BIRDS, range(5))], **EVERY_RULE),
 }
 
 

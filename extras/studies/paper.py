@@ -47,3 +47,24 @@ STUDY = Study(
 # The authors' own protocol: 100 epochs, and a tenth of the rate for ERM.
 PUBLISHED = dict(dataset="mnist-cifar", preset="paper", erm_lr=1e-4, bfloat16=False)
 AS_PUBLISHED = Study([Part(PUBLISHED, range(5))], also=(ALL, SEL))
+
+# Does Div + Sel lead ERM + Sel by the paper's 5.7 points? Fixed before the first run.
+#
+# Model    `--preset paper`, unchanged, in float32
+# Seeds    10 to 29. The five of AS_PUBLISHED stand apart, since we have seen them
+# Figure   OOD test accuracy, with each row at its own best epoch on validation images
+# Decides  Div + Sel minus ERM + Sel, paired by seed, once all twenty are done. If its
+#          95% interval lies above 0, Div helps. If it lies below 5.7, it helps less
+#          than the paper says. The other pairs only describe.
+ERM, DIV = [Cell(PUBLISHED, method, ALL) for method in ("erm", "div")]
+ERM_SEL, DIV_SEL = [Cell(PUBLISHED, method, SEL) for method in ("erm", "div")]
+QUESTIONS = (
+    ("(Div) - (ERM)", DIV, ERM),
+    ("(ERM + Sel) - (ERM)", ERM_SEL, ERM),
+    ("(Div + Sel) - (ERM + Sel)", DIV_SEL, ERM_SEL),
+)
+TWENTY = Study(
+    [Part(PUBLISHED, range(10, 30))],
+    QUESTIONS,
+    also=(ALL, SEL, "l_erm", "l_div", "val", "rank", "heads."),
+)

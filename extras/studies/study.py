@@ -75,7 +75,9 @@ def train(
 
 
 def probed(probe: Probe, found: sweep.Sweep, record: Record) -> dict[str, Any]:
-    (cell,) = found.cells
+    given = record["settings"].items()
+    swept = {name: value for name, value in given if name in found.names}
+    (cell,) = [x for x in found.cells if swept.items() <= x["config"].items()]
     config = replace(from_stored(cell["config"]), seed=record["seed"])
     file = store.model_file(Path(config.out), config.seed, record["method"])
     model = models.load_for_tool(file, config)
@@ -87,7 +89,7 @@ def trimmed(record: Record, study: Study) -> Record:
     """Tuning seeds keep no test figure, so that none can sway a choice."""
     figures = record["figures"]
     kept = ("all.", "head.", *study.also)
-    names = [name for name in figures if study.probe or name.startswith(kept)]
+    names = [name for name in figures if name.startswith(kept)]
     if record["seed"] >= FIRST_TUNING_SEED:
         names = [x for x in names if x.split(".")[-1].startswith(("val", "held_out"))]
     record["figures"] = {name: figures[name] for name in names}
