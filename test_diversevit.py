@@ -1,12 +1,11 @@
-"""Claims about the paper's two files. Offline: each test builds its own inputs."""
+"""The paper's claims, as tests of the two files. Each builds its own inputs.
+
+Their guards, and how they behave as a library, are tested in
+extras/experiment/tests/test_two_files.py.
+"""
 
 import math
-import re
-import shutil
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -181,13 +180,6 @@ def test_l_div_passes_gradcheck_through_the_model():
     assert torch.autograd.gradcheck(loss, images[:1].requires_grad_(), fast_mode=True)
 
 
-def test_erm_pays_nothing_for_l_div(monkeypatch):
-    model, images, labels = small()
-    monkeypatch.setattr(torch.autograd, "grad", None)
-    loss, _ = dv.objective(model, images, labels, dv.Recipe(lam=0))
-    torch.testing.assert_close(loss, F.cross_entropy(model(images), labels))
-
-
 @pytest.mark.parametrize("changes", VARIANTS[:2])
 @pytest.mark.parametrize("keep", [[2], [0, 2]])
 def test_pruning_zeroes_heads_and_rescales_the_rest(changes, keep):
@@ -216,6 +208,46 @@ def test_any_image_size_and_channel_count(stem, size, patch, channels):
     assert dv.head_gradients(model, images)[1].shape == (4, 3, N, 6)
     with pytest.raises(ValueError, match="Expected a batch of"):
         model(images[0])
+
+
+# The method, against the authors' code ------------------------------------------------
+
+# What their `train_epoch` gave, at commit 90f9533 and in float64, for `ten_steps`: the
+# first image's logits with all heads, and with head 1 alone. Their λ was 100.
+AUTHORS = {
+    "ERM": [
+        [1.8730401055253736, -4.210378453779536],
+        [1.1276919638091223, -4.791979449884045],
+    ],
+    "Div": [
+        [1.7821724101804288, -4.1595696182229736],
+        [1.0173838286812646, -4.72469564583898],
+    ],
+}
+
+
+def ten_steps(recipe):
+    """Ten epochs of one batch, so that the rate also falls twice."""
+    rng = np.random.default_rng(0)
+    shape = replace(dv.PAPER_MODEL, image_size=(8, 4), dim=6, depth=2, head_dim=3)
+    model = dv.ViT(shape).double()
+    for _, weight in sorted(model.named_parameters()):
+        weight.data = torch.tensor(rng.uniform(-1, 1, weight.shape))
+    images = torch.tensor(rng.integers(0, 17, (6, 3, 8, 4)) / 16)  # exact in float32
+    split = data.Split(images, torch.arange(6) % 2)
+    list(dv.training(model, split, replace(recipe, epochs=10)))
+    return torch.cat([model(images[:1]), model(images[:1], [1])]).detach().numpy()
+
+
+@pytest.mark.parametrize("method", AUTHORS)
+def test_the_papers_recipe_trains_as_the_authors_code_does(method):
+    recipe = dv.methods(dv.PAPER_RECIPE)[method]
+    assert abs(ten_steps(recipe) - AUTHORS[method]).max() < 1e-11
+
+
+def test_a_lambda_that_is_one_percent_off_would_show():
+    recipe = replace(dv.PAPER_RECIPE, lam=1.01 * dv.PAPER_RECIPE.lam)
+    assert abs(ten_steps(recipe) - AUTHORS["Div"]).max() > 1e-4
 
 
 # Training, Sel and Table 1 ------------------------------------------------------------
@@ -307,254 +339,44 @@ def test_on_a_shortcut_pruning_to_the_selected_head_raises_ood_accuracy():
     assert np.mean(gains) > 3
 
 
-def test_a_loss_that_turns_nan_ends_the_training():
-    split = data.Split(torch.rand(6, 3, 8, 12), torch.arange(6) % 3)
-    with pytest.raises(FloatingPointError, match="NaN"):
-        list(dv.training(small()[0].float(), split, dv.Recipe(lr=1e30, batch_size=2)))
+def test_div_on_mini_learns_the_real_cue():
+    run = dv.fit(data.shapes(0.9, 0), dv.MINI_MODEL, dv.MINI_RECIPE)
+    # The shortcut alone gives 50 and 0. All 20 stored seeds have an OOD of 68 or more.
+    assert run.rows["all"]["ood"] > 65 and run.rows["all"]["worst_group"] > 20
+    assert run.history[-1]["l_div"] < 0.02
 
 
-def test_table_1_trains_triplets_and_selects_on_the_validation_split(
-    source, monkeypatch, capsys
-):
-    begun, chosen_on, select_heads = [], [], dv.select_heads
+def test_each_row_is_of_the_first_epoch_that_does_best_on_validation_images():
+    splits = [two_cues(200, share, seed) for seed, share in enumerate([0.9, 0.5, 0.5])]
+    dataset, epochs = data.Dataset("", ["a", "b"], ["x", "y"], *splits), []
 
-    def training(model, split, recipe):
-        agreeing = int((split.labels == split.spurious).sum())
-        begun.append(
-            (model.trunk.cls.sum().item(), model.config.depth, agreeing, recipe)
-        )
-        return [0.5]
+    def note(model, history):
+        sel = dv.select_heads(dv.each_head(model, dataset.val), dataset.val)
+        epochs.append({})
+        for way, keep in [("all", None), ("head", sel)]:
+            accuracy = dataset.val.accuracy(dv.predict(model, dataset.val, keep))
+            epochs[-1][way] = accuracy, dv.score(model, dataset, keep)
 
-    def spy(alone, split):
-        chosen_on.append((len(alone[0]), len(split)))
-        return select_heads(alone, split)
-
-    monkeypatch.setitem(data.COLLAGES, "shapes", data.mnist_cifar)  # a small stand-in
-    monkeypatch.setattr(dv, "training", training)
-    monkeypatch.setattr(dv, "select_heads", spy)
-    runs = dv.table_1("shapes", source, 4, 2, 0.75, device="cpu", depth=1, lam=2.0)
-    recipes = dv.methods(replace(dv.MINI_RECIPE, seed=4, lam=2.0)).values()
-    assert begun[:3] == [(begun[0][0], 1, 60, recipe) for recipe in recipes]
-    assert begun[3][0] != begun[0][0] and begun[3][3].seed == 5
-    assert chosen_on == [(20, 20)] * 6  # the test splits have 80 images
-
-    printed = capsys.readouterr().out
-    cells = {x[0]: x[1:] for x in (re.split(" {2,}", y) for y in printed.splitlines())}
-    a, b = (run.rows["head"]["ood"] for run in runs["Div"])
-    assert cells["Div + Sel"][2] == f"{(a + b) / 2:.1f} ± {abs(a - b) / 2**0.5:.1f}"
-    assert cells["ERM, tuned"][0] == f"{dv.MINI_RECIPE.tuned_lr:g}"
-    gains = [run.rows["head"]["ood"] - run.rows["all"]["ood"] for run in runs["Div"]]
-    above = sum(gain > 0 for gain in gains)
-    assert cells["(Div + Sel) - (Div)"] == [f"{np.mean(gains):+.1f}", f"{above} of 2"]
-    assert f"Seed 5, Div: {runs['Div'][1]}" in printed and "too high for ERM" in printed
-    bars = [bar.get_height() for bar in data.draw_runs(runs).axes[1].patches]
-    cues = runs["Div"][0].cues
-    assert bars == [head[cue] for cue in ("real cue", "shortcut") for head in cues]
+    shape = dv.ViTConfig(dim=16, depth=1, head_dim=4)
+    recipe = replace(dv.PAPER_RECIPE, epochs=12, batch_size=20, lr=0.03)
+    run = dv.fit(dataset, shape, recipe, after_epoch=note)
+    reported, chosen = data.reported(run.rows), set()
+    for way in ("all", "head"):
+        best = max(range(12), key=lambda i: epochs[i][way][0])
+        assert reported[way] == reported[way] | epochs[best][way][1] | {
+            "epoch": best + 1
+        }
+        assert run.rows[way] == epochs[-1][way][1]
+        chosen.add(best)
+    assert chosen - {0, 11}
 
 
 def test_an_interval_is_students_and_needs_five_seeds():
-    assert data.spread([1, 2, 3]) == "2.0 ± 1.0"
+    assert data.spread([1, 2, 3]) == "2.0 +/- 1.0"
     assert data.difference([0, 20, 1, 3], [0] * 4) == ["+6.0", "3 of 4"]
     five = data.difference([-10, -10, 0, 10, 10], [0] * 5)
     assert five == ["+0.0 [-12.4, +12.4]", "2 of 5"]  # t = 2.776
     assert data.difference([-30, 30] * 5, [0] * 10)[0] == "+0.0 [-22.6, +22.6]"  # 2.262
-
-
-def test_table_1_leaves_the_callers_threads_and_random_numbers(source, monkeypatch):
-    def stopped(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(dv, "training", stopped)
-    threads, state = torch.get_num_threads(), torch.get_rng_state()
-    with pytest.raises(KeyboardInterrupt):
-        dv.table_1("mnist-cifar", source)
-    assert torch.get_num_threads() == threads and torch.get_rng_state().equal(state)
-
-
-def test_a_gpu_that_torch_has_no_kernels_for_is_left_alone(monkeypatch, capsys):
-    def ones(*_, device):
-        raise RuntimeError("CUDA error: no kernel image is available\nMore advice")
-
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch, "ones", ones)
-    assert dv.best_device() == "cpu"
-    assert capsys.readouterr().out.endswith("no kernel image is available\n")
-
-
-def alone(folder):
-    """Runs Python beside a copy of the two files."""
-    for name in ("diversevit.py", "data.py"):
-        shutil.copy(Path(__file__).with_name(name), folder)
-
-    def python(*words):
-        words = [sys.executable, *words]
-        return subprocess.run(words, cwd=folder, capture_output=True, text=True)
-
-    return python
-
-
-def test_the_two_files_print_table_1_alone_beside_a_folder_called_extras(tmp_path):
-    python, file = alone(tmp_path), tmp_path / "diversevit.py"
-    (tmp_path / "extras").mkdir()
-    (tmp_path / "extras/__init__.py").write_text("raise SystemExit('not ours')")
-    short = '"seeds": 1, "epochs": 1, "depth": 1, "dim": 8, "batch_size": 1000}'
-    file.write_text(file.read_text("utf-8").replace('"seeds": 3}', short), "utf-8")
-    done = python("diversevit.py")
-    for name in ("ERM", "Div", "ERM, tuned"):
-        assert f"\n{name}  " in done.stdout and f"\n{name} + Sel  " in done.stdout
-    assert done.returncode == 0 and (tmp_path / "runs/first-run/figure-2.png").exists()
-    assert python("-c", "from diversevit import *; table_1").returncode == 0
-    refused = python("diversevit.py", "--seeds", "3")
-    assert refused.returncode == 1 and "pip install" in refused.stderr.splitlines()[-1]
-
-
-def test_a_data_py_of_the_users_own_is_named(tmp_path):
-    python = alone(tmp_path)
-    (tmp_path / "data.py").write_text("rows = []")
-    error = python("-c", "import diversevit").stderr.splitlines()[-1]
-    assert "data.py'> hides DiverseViT's data.py" in error
-
-
-# An ordinary PyTorch model ------------------------------------------------------------
-
-
-def test_every_layer_is_called():
-    model, images, _ = small(stem=True)
-    layers, called = [x for x in model.modules() if not list(x.children())], []
-    for layer in layers:
-        layer.register_forward_hook(lambda layer, *_: called.append(layer))
-    model(images)
-    assert sorted(map(id, called)) == sorted(map(id, layers))
-
-
-def test_an_adapter_trains_in_a_frozen_model():
-    model, images, labels = small()
-    model.requires_grad_(False)
-    adapter = torch.nn.Linear(15, 15).double()
-    model.last.k = torch.nn.Sequential(model.last.k, adapter)
-    total, l_erm = dv.objective(model, images, labels, dv.Recipe(lam=1))
-    assert torch.autograd.grad(total - l_erm, adapter.weight)[0].any()
-
-
-def test_scoring_in_the_middle_of_training_changes_nothing():
-    model, images, labels = small(stem=True)
-    split = data.Split(images, labels)
-    expected = dv.predict(model.float(), split)
-    model.train().last.eval()
-    before = [buffer.clone() for buffer in model.buffers()]
-    assert torch.equal(dv.predict(model, split), expected)
-    assert all(map(torch.equal, model.buffers(), before))
-    assert model.trunk.embed[1].training and not model.last.training
-
-
-def test_head_gradients_work_under_inference_mode_and_name_a_wrapper():
-    model, images, _ = small()
-    expected = dv.head_gradients(model, images)
-    with torch.inference_mode():
-        torch.testing.assert_close(dv.head_gradients(model, images.clone()), expected)
-    others = [torch.nn.Sequential(model), torch.compile(model, backend="eager"), model]
-    model.compile(backend="eager")
-    for other in others:
-        with pytest.raises(data.InputError, match="not wrapped or compiled"):
-            dv.head_gradients(other, images)
-
-
-def test_the_mlp_and_the_pixels_scaling_follow_the_other_fields():
-    wide = dv.ViT(replace(dv.MINI_MODEL, dim=24)).config
-    assert (wide.mlp_dim, wide.mean, wide.std) == (48, (0.5,), (0.25,))
-    given = dv.ViT(replace(dv.MINI_MODEL, stem=False, mlp_dim=5)).config
-    assert (given.mlp_dim, given.mean, given.std) == (5, (0.0,), (1.0,))
-
-
-# Input that would be misread ----------------------------------------------------------
-
-
-@pytest.mark.parametrize(
-    "keep",
-    [
-        [],
-        [3],
-        [-1],
-        [0.9],
-        "12",
-        [True, False, True],
-        torch.tensor([True, False, False]),
-        [1, 0, 1],
-        [0, 0, 1, 1],
-        2,
-    ],
-)
-def test_keep_takes_head_numbers_and_nothing_else(keep):
-    model, images, _ = small()
-    with pytest.raises(data.InputError, match="heads from 0 to 2"):
-        model(images, keep=keep)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"seeds": 0}, "seeds must be a whole number from 1"),
-        ({"seed": -1}, "seed must be"),
-        ({"div_batch": 0}, "div_batch must be"),
-        ({"epochs": 2.5}, "epochs must be a whole number"),
-        ({"heads": 0}, "heads must be"),
-        ({"lam": math.nan}, "lam must be"),
-        ({"div_until": 20}, "div_until must be from 0 to 1"),
-        ({"correlation": 90}, "correlation must be from 0 to 1"),
-        ({"schedule": "cosine"}, "schedule must be cycle, steps or constant"),
-        ({"name": "cifar"}, "The collages are shapes, mnist-cifar"),
-        ({"classes": 3}, "classes is taken from the images"),
-        ({"lamda": 1}, "no setting 'lamda'"),
-    ],
-)
-def test_table_1_names_a_bad_value(arguments, message):
-    with pytest.raises(data.InputError, match=message):
-        dv.table_1(**arguments)
-
-
-def test_bytes_and_tokens_are_not_taken_for_images():
-    model, images, _ = small()
-    for wrong in (images.byte(), torch.zeros(4, 7, 6)):
-        with pytest.raises(
-            data.InputError, match=r"batch of \(8, 12\) floats in 0 to 1"
-        ):
-            model(wrong)
-
-
-def test_a_frozen_models_features_need_no_gradient():
-    model, images, _ = small()
-    assert model.features(images).requires_grad
-    assert not model.requires_grad_(False).features(images).requires_grad
-
-
-def test_a_frozen_model_has_the_same_head_gradients():
-    model, images, _ = small()
-    expected = dv.head_gradients(model, images)
-    with torch.no_grad():
-        torch.testing.assert_close(
-            dv.head_gradients(model.requires_grad_(False), images), expected
-        )
-
-
-def test_l_div_under_float16_autocast_is_the_float32_value():
-    model, images, labels = small()
-    model, images, recipe = model.float(), images.float(), dv.Recipe(lam=1.0)
-    model.classifier.weight.data *= (
-        1e-5  # so that the gradients are as tiny as a trained model's
-    )
-    expected, grads = (
-        dv.objective(model, images, labels, recipe)[0],
-        dv.head_gradients(model, images)[1],
-    )
-    with torch.autocast("cpu", torch.float16):
-        found, l_div = (
-            dv.objective(model, images, labels, recipe)[0],
-            dv.diversity_loss(grads),
-        )
-        assert dv.diversity_loss(torch.zeros(1, 2, 3, 4).half()) == 0
-    torch.testing.assert_close(found, expected, atol=0, rtol=1e-2)
-    torch.testing.assert_close(l_div, dv.diversity_loss(grads), atol=0, rtol=1e-2)
-    assert all(grad.isfinite().all() for grad in weight_gradients(model, found))
 
 
 # The data -----------------------------------------------------------------------------
@@ -585,11 +407,6 @@ def test_a_model_that_answers_one_class_shows_in_the_worst_group():
     dataset = data.Dataset("", ["a", "b"], ["x", "y"], test, test, test, same)
     row = dataset.scores(lambda split: F.one_hot(0 * split.labels, 2))
     assert row == {"id": 50, "ood": 80, "worst_group": 0}
-
-
-def test_a_split_moves_whole():
-    split = data.Split(torch.zeros(2), torch.zeros(2), torch.zeros(2)).to("meta")
-    assert [x.is_meta for x in vars(split).values()] == [True] * 3
 
 
 def test_with_three_classes_the_wrong_cues_are_even():

@@ -6,6 +6,7 @@ import torch
 import diversevit
 from extras import benchmark
 from extras.experiment.methods import blocks
+from extras.experiment.tests.helpers import cells
 
 
 @pytest.mark.parametrize("preset", ["quick", "paper"])
@@ -26,9 +27,7 @@ def test_each_form_is_printed_once_and_a_wrong_one_is_not_timed(
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bfloat16)
     config = diversevit.configure(batch_size=4, dim=8, device="cpu")
     attention = blocks.attention
-    forms = [
-        line[:24].strip() for line in benchmark.compare(config, 1).splitlines()[2:]
-    ]
+    forms = list(cells(benchmark.compare(config, 1)))[2:]
     assert forms[:5] == [
         "Div, literal",
         "Div, plain",

@@ -3,7 +3,9 @@
 import ast
 import importlib
 import re
+import runpy
 import shutil
+import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +14,7 @@ import pytest
 import torch
 
 import diversevit
-from extras.experiment.tests.helpers import flags
+from extras.experiment.tests.helpers import cells, flags
 from test_diversevit import source  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
@@ -98,7 +100,8 @@ def test_breaking_what_table_1_calls_to_train_or_score_breaks_the_command(
     source, tmp_path
 ):
     # These read table_1's arguments, or print its lines.
-    others = {"table_1", "settings_for", "table", "__str__", "check_version"}
+    others = {"table_1", "table", "__str__", "check_version", "progress", "after_epoch"}
+    others |= {"reported"}
     broken = []
     for file, node in called_by_table_1(source):
         lines = file.read_text("utf-8").splitlines(keepends=True)
@@ -126,28 +129,35 @@ def losses_after(folder, *edits, pictures=False):
         if not pictures:
             without_reports(dv)
         runs = dv.table_1(**SMALL)
-        plain = dv.run(dv.configure(**SMALL, seeds=1, plain=True, out="plain"))
-        for (run,), stored in zip(runs.values(), plain["runs"], strict=True):
-            model = dv.load_model(f"plain/seed0-{stored['method']}.pt")
+        more = dict(seeds=1, jobs=2, loss="eq6,on-data,windows")
+        results = dv.run(dv.configure(**SMALL, **more, out="out"))
+        for (run,), stored in zip(runs.values(), results["runs"], strict=False):
+            model = dv.load_model(f"out/seed0-{stored['method']}.pt")
             weights = model.state_dict(), run.model.state_dict()
             torch.testing.assert_close(*weights, atol=0, rtol=0)
             for way, row in run.rows.items():
                 assert row.items() <= stored["rows"][way].items()
+        theirs = cells(dv.data.table(runs, dict.fromkeys(runs, 0)))
+        ours = {x.removesuffix(" *"): y for x, y in cells(dv.table(results)).items()}
+        for name in (name for name in theirs if name.startswith(("ERM", "Div"))):
+            assert ours[name][1:4] == theirs[name][1:]
 
-        more = dict(seeds=1, jobs=2, loss="eq6,on-data,place", bfloat16=False)
-        fast = dv.run(dv.configure(**SMALL, **more, out="fast"))
         test = dv.data.shapes(0.9, 0).test
-        for stored in fast["runs"]:
-            model = dv.load_model(f"fast/seed0-{stored['method']}.pt")
-            for row in (row for row in stored["rows"].values() if "factors" not in row):
-                keep = row["keep"] if len(row["keep"]) < 4 else None
+        for stored in results["runs"]:
+            model = dv.load_model(f"out/seed0-{stored['method']}.pt")
+            for row in stored["rows"].values():
+                if "factors" in row or "keep" not in row:
+                    continue
+                keep = row["keep"] if len(row["keep"]) < model.config.heads else None
                 assert row["test"] == test.accuracy(dv.predict(model, test, keep)), row
         if pictures:
             dv.data.draw_runs(runs).savefig("figure-2.png")
-            dv.main(flags(out="fast", export="pruned.pt"))
+            dv.main(flags(out="out", export="pruned.pt", method="div", rule="sel"))
+            exported = dv.score(dv.load_model("pruned.pt"), runs["Div"][0].dataset)
+            assert exported == runs["Div"][0].rows["head"]
         return {
-            x["method"]: [e["l_erm"] for e in x["history"]] for x in fast["runs"]
-        }, fast
+            x["method"]: [e["l_erm"] for e in x["history"]] for x in results["runs"]
+        }, results
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +172,7 @@ def moved(losses, unedited):
     }
 
 
-EVERY = {"erm", "div", "erm-tuned", "on-data", "place"}
+EVERY = {"erm", "div", "erm-tuned", "on-data", "windows"}
 EDITS = {
     "ViT.forward": ("self.trunk(images)", "self.trunk(images.flip(2))", EVERY),
     "attention": ("weights[i] @ V)", "weights[i][..., :8] @ V[:, :8])", EVERY),
@@ -178,13 +188,29 @@ EDITS = {
         "[-model(images.flip(2), keep)",
         set(),
     ),
-    "prune": ("if i in kept else 0 ", "if i in kept else -3 ", {"place"}),
+    "prune": ("if i in kept else 0 ", "if i in kept else -3 ", {"windows"}),
     "the loop": ("optimizer.step()", "optimizer.step() if step % 2 else None", EVERY),
     "a collage": (
         "collage(draw_bars(cues, rng),",
         "collage(~draw_bars(cues, rng),",
         EVERY,
     ),
+    "a frozen trunk": (
+        "self.trunk = Trunk(config)",
+        "self.trunk = Trunk(config).requires_grad_(False)",
+        EVERY,
+    ),
+    "another optimizer": (
+        "or adamw(model, recipe)",
+        "or torch.optim.SGD(model.parameters())",
+        EVERY,
+    ),
+    "another loss": (
+        "loss or objective",
+        "loss or (lambda *step: [1 + 2 * x for x in objective(*step)])",
+        {"erm", "div", "erm-tuned"},
+    ),
+    "a comment": ("import bisect", "import bisect  # for the schedule", set()),
     "MINI_MODEL": (
         "MINI_MODEL = ViTConfig(",
         "MINI_MODEL = ViTConfig(mlp_dim=9, ",
@@ -200,6 +226,27 @@ def test_an_edit_reaches_every_method_and_row(name, unedited, tmp_path):
 
 
 IN_FIT = "keep = select_heads(alone, val)", "keep = [0, 2]"
+EIGHT_HEADS = (
+    "shape_for(dataset, model))",
+    "shape_for(dataset, replace(model, heads=8)))",
+)
+EARLY_STOP = [
+    ("import bisect", "import bisect\nimport copy"),
+    (
+        "        history.append(epoch)\n",
+        "        history.append(epoch)\n"
+        "        if len(history) == 1:\n"
+        "            first = copy.deepcopy(model)\n",
+    ),
+    (
+        "    alone = each_head(model, val)\n",
+        "    model = first\n    alone = each_head(model, val)\n",
+    ),
+]
+ONE_MORE_ROW = (
+    "    cues = [val.cues(",
+    '    rows["two"] = score(model, dataset, [0, 1])\n    cues = [val.cues(',
+)
 KEPT = (
     "        return heads, weights",
     "        self.kept = weights\n        return heads, weights",
@@ -214,6 +261,9 @@ KEPT = (
         (list(manual("Pool all tokens")), EVERY, 1, 2),
         (list(manual("Add a class")), EVERY, 1, 3),
         ([KEPT], set(), 1, 2),
+        ([EIGHT_HEADS], EVERY - {"windows"}, 1, 2),
+        (EARLY_STOP, set(), 1, 2),
+        ([ONE_MORE_ROW], set(), 1, 2),
         (list(manual("Add a method")), {"div-early"}, 1, 2),
     ],
 )
@@ -224,7 +274,7 @@ def test_these_edits_work_to_the_pictures_and_the_export(
     assert moved(losses, unedited) == trained_anew
     assert {len(run["rows"]["head"]["keep"]) for run in results["runs"]} == {heads}
     assert len(results["data"]["classes"]) == classes
-    assert (tmp_path / "fast/report.png").exists() and (tmp_path / "pruned.pt").exists()
+    assert (tmp_path / "out/report.png").exists() and (tmp_path / "pruned.pt").exists()
 
 
 def test_the_manual_adds_a_setting(tmp_path):
@@ -252,14 +302,13 @@ def test_only_a_change_of_the_code_that_runs_outdates_a_run(tmp_path, capsys):
         assert not reused(dv)
     with edited(tmp_path / "b") as dv:
         assert reused(dv)
-        write(tmp_path / "b", *sharper)  # on disk alone: the old code still runs
-        assert not reused(dv)
+        write(tmp_path / "b", *sharper)  # on disk alone: the old code would run
+        with pytest.raises(SystemExit, match="has changed since it was imported"):
+            reused(dv)
         before = (tmp_path / "run/seed0-erm.pt").read_bytes()
         autoreload.superreload(dv)
         assert not reused(dv)
         assert (tmp_path / "run/seed0-erm.pt").read_bytes() != before
-        write(tmp_path / "b")  # undone on disk alone
-        assert not reused(dv)
     with edited(tmp_path / "c") as dv:
         assert not reused(dv)
         write(tmp_path / "c", *sharper)
@@ -281,22 +330,49 @@ def test_the_manual_adds_a_collage(tmp_path, capsys):
     )
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "advice"),
-    [
-        ("or adamw(model, recipe)", "or torch.optim.SGD(model.parameters())", "adamw"),
-        ("    model.to(device)", "    model.zero_grad()\n    model.to(device)", "ViT"),
-        (
-            "l_div = diversity_loss(grads[",
-            "l_div = -diversity_loss(grads[",
-            "diversity",
-        ),
-    ],
-)
-def test_an_edit_that_the_tool_would_skip_is_refused(old, new, advice, tmp_path):
-    refused = pytest.raises(SystemExit, match=f"would skip your edit .* edit {advice}")
-    with edited(tmp_path, (old, new)) as dv, refused:
-        dv.main(flags(layers="all", **SMALL))
+def test_a_setting_may_be_none(tmp_path):
+    line = "    lam: float = 0.1"
+    added = f"    clip: float | None = None\n    label: str | None = 'a'\n{line}"
+    with edited(tmp_path, (line, added)) as dv:
+        where = flags(out="out", seeds=1, loss="none", label="Mine", **SMALL)
+        dv.main(["--sweep", "clip=none,1", *where])
+        assert {"clip=None", "clip=1.0"} < cells(dv.table("out")).keys()
+        assert "Mine" in Path("out/results.csv").read_text("utf-8")
+        with pytest.raises(SystemExit, match="--label was Mine and is None"):
+            dv.main(["--resume", *flags(out="out/clip1.0", label="none")])
+
+
+def test_a_script_that_is_run_again_after_an_edit_never_trains_the_old_code(
+    tmp_path, capsys
+):
+    def run(name, *words):  # as %run does
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys, "argv", [name, *words])
+            runpy.run_path(name, run_name="__main__")
+
+    words = flags(out="out", seeds=1, **SMALL)
+    with edited(tmp_path) as dv:
+        without_reports(dv)
+        run("diversevit.py", *words)
+        Path("copy.py").write_text(dv.TEXT + "# mine\n", "utf-8")
+        with pytest.raises(SystemExit, match="this script differs from it"):
+            run("copy.py", *words)
+        write(tmp_path, *manual("Change the model"))
+        with pytest.raises(SystemExit, match="restart Python"):
+            run("diversevit.py", *words)
+        run("diversevit.py")
+    assert "these runs get no page" in capsys.readouterr().err
+    assert [x.name for x in tmp_path.glob("runs/first-run/*")] == ["figure-2.png"]
+
+
+def test_other_line_endings_are_no_edit(tmp_path):
+    shutil.copytree(ROOT / "extras/experiment", tmp_path / "extras/experiment")
+    (tmp_path / "extras/__init__.py").touch()
+    for name in ("diversevit.py", "data.py"):
+        text = (ROOT / name).read_text("utf-8")
+        (tmp_path / name).write_text(text, "utf-8-sig", newline="\r\n")
+    code = "from extras.experiment import edits; assert edits.untouched()"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
 def test_saving_the_file_changes_nothing_in_a_command_that_runs(tmp_path):

@@ -3,14 +3,26 @@
 import pytest
 
 from extras import gpu_checks
-from extras.experiment.settings.flags import main_parser
+from extras.studies import __main__ as studies
+from extras.studies import paper, study
 
 
-def test_each_training_piece_is_a_command_with_a_folder_of_its_own(tmp_path):
-    pieces = gpu_checks.pieces("cache", tmp_path).values()
-    flags = [main_parser().parse_args(x[1:]) for x in pieces if x[0] == "diversevit.py"]
-    assert len({each.out for each in flags}) == len(flags) == 2
-    assert {x.device for x in flags} == {"cuda"}
+def test_after_the_tests_and_the_benchmark_each_piece_adds_a_seed(
+    tmp_path, monkeypatch
+):
+    def train(chosen, out, machine, seeds):
+        assert (chosen, out) == (paper.TWENTY, tmp_path / "paper-20")
+        assert (machine["device"], machine["data"]) == ("cuda", "cache")
+        asked.append(seeds)
+        return []
+
+    asked, pieces = [], gpu_checks.pieces("cache", tmp_path)
+    monkeypatch.setattr(study, "train", train)
+    monkeypatch.setattr(study, "table", lambda *_: "")
+    assert list(pieces)[:2] == ["tests", "benchmark"]
+    for words in list(pieces.values())[2:]:
+        studies.main(words[2:])
+    assert asked == [range(10, end) for end in range(11, 31)]
 
 
 def test_a_piece_that_is_done_is_not_run_again_and_one_that_failed_or_was_cut_off_is(

@@ -164,6 +164,28 @@ def test_what_a_student_wrote_is_carried_as_text(marked):
     assert written == ["'=It is easy.\nAnd often right.", "Héads differ.", "", ""]
 
 
+def test_all_that_stands_under_a_question_is_its_answer(tmp_path):
+    notebook, new = build.make_notebook(solved=True), nbformat.v4.new_markdown_cell
+    cells = notebook.cells
+
+    def place(name):
+        return [cell.id for cell in cells].index(name)
+
+    cells.insert(place("answer-1") + 1, new("Below it."))
+    cells[place("answer-2")].source = "**Answer 2.** One half."
+    cells.insert(place("answer-2") + 1, new("The other.", metadata={"tags": ["answer-2"]}))
+    cells[place("question-3")].source += "\nIn the question."
+    cells[place("answer-3")] = nbformat.v4.new_code_cell("In a code cell.")
+    cells.insert(place("answer-4") + 1, new("## Mine\nUnder a heading."))
+    nbformat.write(notebook, tmp_path / "a.ipynb")
+    assert list(mark.read(tmp_path / "a.ipynb").written.values()) == [
+        "Below it.",
+        "One half.\n\nThe other.",
+        "In the question.\n\nIn a code cell.",
+        "## Mine\nUnder a heading.",
+    ]
+
+
 def test_our_own_function_earns_no_point(marked):
     row = marked[0]["borrowed.ipynb"]
     assert [x for x in TASKS if row[x] == "0"] == ["head_gradients", "diversity_loss"]

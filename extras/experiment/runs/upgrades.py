@@ -26,6 +26,7 @@ def results_1_to_2(results: Json) -> None:
                 del row["ood"]
         if unbalanced:
             run["selection"]["plain"] = True  # so its heads are chosen again
+        run.setdefault("lam", config["lam"] if run["method"] == "div" else 0.0)
     results["files"] = ["report.png"]  # it wrote no page
     results["version"] = 2
 

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[3]
 TINY = dict(
     dim=8, head_dim=4, depth=1, epochs=2, batch_size=20, div_batch=5, device="cpu"
 )
+LEARNS = dict(image_size=8, epochs=30, lr=0.02, batch_size=6, data="cache")  # `folder`
 CLASSES = {"$5_off$^": "red", "café": "green", "dog": "blue"}
 
 
@@ -21,6 +22,12 @@ def flags(**settings):
     return [
         word for name, value in settings.items() for word in (flag(name), str(value))
     ]
+
+
+def cells(printed):
+    """The lines of every Markdown table in a text, by their first cell."""
+    lines = [x[1:-1].split("|") for x in printed.splitlines() if x.startswith("|")]
+    return {first.strip(): [x.strip() for x in rest] for first, *rest in lines}
 
 
 def numbers(results):

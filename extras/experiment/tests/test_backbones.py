@@ -3,6 +3,7 @@
 import csv
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,9 @@ import torch
 
 import data
 import diversevit as dv
+from extras.experiment import edits
 from extras.experiment.runs import store
-from extras.experiment.tests.helpers import flags
+from extras.experiment.tests.helpers import flags, numbers
 
 
 def test_a_backbone_without_the_extra_says_what_to_install(monkeypatch):
@@ -163,7 +165,7 @@ def test_other_weights_are_noticed_and_predictions_are_the_tables(
 
     plain = dv.ViT.forward  # an edit that cached tokens would skip
     monkeypatch.setattr(dv.ViT, "forward", lambda m, x, *a: plain(m, x.flip(1), *a))
-    with pytest.raises(SystemExit, match="would skip your edit to ViT.forward"):
+    with pytest.raises(SystemExit, match="cached tokens, which would skip your edit"):
         dv.main(words)
 
 
@@ -178,6 +180,20 @@ def test_an_edit_to_the_trunk_computes_the_tokens_again(folder, tmp_path, monkey
     before, plain = tokens(), dv.Trunk.forward
     monkeypatch.setattr(dv.Trunk, "forward", lambda trunk, x: 2 * plain(trunk, x))
     torch.testing.assert_close(tokens(), 2 * before, atol=1e-3, rtol=1e-3)
+    monkeypatch.setattr(dv.Trunk, "forward", lambda trunk, x: plain(trunk, x))
+    assert tokens().equal(before)  # an edit that changes no token finds the first cache
+    assert len(list(tmp_path.glob("cache/rows-*"))) == 2
+
+
+def test_with_edited_files_a_backbone_trains_as_with_plain(
+    folder, tmp_path, monkeypatch, no_pictures
+):
+    saved(tmp_path / "weights")
+    settings = dict(dataset=folder, data=tmp_path, out=tmp_path / "out", epochs=2)
+    config = dv.configure(backbone=tmp_path / "weights", image_size=8, **settings)
+    plain = numbers(dv.run(replace(config, plain=True)))
+    monkeypatch.setattr(edits, "DIGEST", "of another text")
+    assert numbers(dv.run(config)) == plain
 
 
 def test_the_hub_is_asked_once_and_the_data_folder_then_works_offline(

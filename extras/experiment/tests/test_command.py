@@ -1,15 +1,16 @@
 """The command: its flags, its table, and how it stops."""
 
 import io
+import itertools
 import json
 import os
-import re
 import shlex
 import signal
 import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -25,15 +26,18 @@ from extras.experiment.settings.config import Config, flag
 from extras.experiment.settings.flags import FLAGS, MEANINGS
 from extras.experiment.settings.presets import enough_steps
 from extras.experiment.tests.helpers import (
+    LEARNS,
     ROOT,
     TINY,
+    cells,
     contents,
     edit,
     flags,
     numbers,
     read,
 )
-from extras.experiment.views import plots
+from extras.experiment.tests.test_page import content
+from extras.experiment.views import page, plots, sheets
 
 
 def test_the_command_prints_the_table_and_writes_its_files(source, tmp_path):
@@ -46,21 +50,19 @@ def test_the_command_prints_the_table_and_writes_its_files(source, tmp_path):
         capture_output=True,
         check=True,
     )
-    names = [line.split("  ")[0] for line in done.stdout.decode().splitlines()[4:9]]
-    assert (
-        names == ["ERM", "ERM + Sel", "Div", "Div + Sel", ""]
-        and b"subset" not in done.stdout
-    )
+    names = list(cells(done.stdout.decode()))[2:6]
+    assert names == ["ERM", "ERM + Sel", "Div", "Div + Sel"]
+    assert b"subset" not in done.stdout and b"--export" not in done.stdout
     for said in (
         b"One seed decides nothing",
         b"Trained on ",
-        b"--out out --export pruned.pt",
+        b"No model is usable",
     ):
         assert said in done.stdout
     assert Image.open(tmp_path / "out/report.png").width == 1100
     assert {"report.html", "results.csv"} <= set(contents(tmp_path / "out"))
     results = json.loads((tmp_path / "out/results.json").read_text())
-    assert results["version"] == 3 and results["config"]["epochs"] == 2
+    assert results["version"] == 4 and results["config"]["epochs"] == 2
     for run, method in zip(results["runs"], ("erm", "div"), strict=True):
         assert (run["seed"], run["method"]) == (0, method) and run["seconds"] > 0
         assert [head.keys() >= {"robust", "spurious"} for head in run["heads"]] == [
@@ -73,7 +75,6 @@ def test_the_command_prints_the_table_and_writes_its_files(source, tmp_path):
             "factors",
             "few",
             "blind",
-            "band",
         ]
         assert run["rows"]["head"].keys() >= {"id", "ood", "worst_group", "keep"}
         saved = torch.load(tmp_path / f"out/seed0-{method}.pt", weights_only=True)
@@ -109,18 +110,48 @@ def test_several_seeds_give_the_spread_and_the_ceiling(command, capsys):
     ood = [run["rows"]["all"]["ood"] for run in results["runs"]]
     printed = capsys.readouterr().out
     assert data.spread(ood[::2]) in printed
-    gain, seeds = map(re.escape, data.difference(ood[1::2], ood[::2]))
-    assert re.search(rf"\n\(Div\) - \(ERM\) +{gain} +{seeds}\n", printed)
-    assert len(results["ceilings"]) == 2 and "\nCeiling " in printed
+    assert cells(printed)["(Div) - (ERM)"] == data.difference(ood[1::2], ood[::2])
+    assert len(results["ceilings"]) == 2 and "Ceiling" in cells(printed)
 
 
 def test_the_paper_preset_builds_the_papers_model():
-    config = dv.configure(dataset="mnist-cifar", preset="paper")
+    config = dv.configure(preset="paper")
     paper = dv.ViTConfig(
         (64, 32), 4, dim=64, depth=6, heads=4, head_dim=64, mlp_dim=128, classes=2
     )
     assert config.shape().filled_in() == paper.filled_in()
     assert (config.schedule, config.best_epoch) == ("steps", True)
+    assert (config.dataset, config.erm_lr, config.lr) == ("mnist-cifar", 1e-4, 1e-3)
+
+
+def test_the_paper_preset_names_each_rows_epoch(tiny, tmp_path, capsys):
+    dv.main(flags(preset="paper", lr=0.01, **tiny))
+    printed = capsys.readouterr()
+    assert "--lr leaves ERM's rate at 0.0001" in printed.err
+    assert "own best epoch" in printed.out and "Your OOD" not in printed.out
+    results = store.read_results(tiny["out"])
+    rows = [x for x in sheets.rows_of(results, results["runs"]) if x["method"] == "Div"]
+    epochs = {row["name"]: row["epoch"] for row in rows}
+    best = results["runs"][1]["rows"]["head_best_epoch"]
+    assert epochs["Div + Sel, last epoch"] == 2 and "Div + Sel" not in epochs
+    assert epochs["Div + Sel, best epoch"] == best["epoch"]
+    assert cells(printed.out)["Div + Sel"][2] == f"{best['ood']:.1f}"
+    dv.main(flags(out=tiny["out"], export=tmp_path / "p.pt", method="div", rule="sel"))
+    assert "Div + Sel, last epoch, of seed 0" in capsys.readouterr().out
+
+
+def test_only_the_unchanged_paper_preset_is_compared_with_the_logs(
+    source, tmp_path, monkeypatch, no_pictures
+):
+    monkeypatch.setattr(dv, "PAPER_MODEL", dv.ViTConfig(patch_size=16, dim=8, depth=1))
+    monkeypatch.setattr(dv, "PAPER_RECIPE", replace(dv.PAPER_RECIPE, epochs=1))
+
+    def printed(**changes):
+        where = dict(data=source, out=tmp_path, seeds=2)
+        return dv.table(dv.run(dv.configure(preset="paper", **where, **changes)))
+
+    assert "Your OOD" in printed(seed=7) and "Your OOD" not in printed(erm_lr=0)
+    assert "Your OOD" not in printed(select_by="worst-group")
 
 
 def test_erm_lr_changes_erm_alone_and_the_table_says_so(command, capsys):
@@ -131,12 +162,13 @@ def test_erm_lr_changes_erm_alone_and_the_table_says_so(command, capsys):
         numbers(fast)[1],
     ]
     printed = capsys.readouterr().out
-    assert re.search(r"ERM +0.0001 .*Div +0.01 .*ERM had another rate", printed, re.S)
+    assert [cells(printed)[x][0] for x in ("ERM", "Div")] == ["0.0001", "0.01"]
+    assert "ERM had another rate" in printed
 
 
 def test_data_py_draws_each_group_with_its_count(source, tmp_path, capsys):
     cli.samples(["--dataset", "mnist-cifar", "--data", source, "--out", str(tmp_path)])
-    assert re.search(r"train +4  car, digit 1", capsys.readouterr().out)
+    assert "| train | 4      | car, digit 1 " in capsys.readouterr().out
     assert Image.open(tmp_path / "samples.png").width == 800
 
 
@@ -167,7 +199,8 @@ def test_help_gives_each_option_its_meaning_and_default(capsys):
         ({"keep": "0"}, "holds no run: train first"),
         ({"lr": 1e9, "decay": 1e9}, "turned NaN"),
         ({"loss": "eq6,ondata"}, "not 'ondata'"),
-        ({"lam_place": 0}, "applies only to --loss place"),
+        ({"lam_scores": 0}, "applies only to --loss scores"),
+        ({"loss": "place"}, "not 'place'"),
         ({"dim": 10**6}, "dim must be at most 4,096"),
         ({"depth": 10**5}, "depth must be at most 64"),
         ({"dim": 4096, "depth": 64}, "weights, and the limit is"),
@@ -297,7 +330,7 @@ def test_on_shapes_the_command_and_python_run_mini_with_its_control(
     rates = {"erm": 0.02, "div": 0.02, "erm-tuned": dv.MINI_RECIPE.tuned_lr}
     expected = [(seed, *method) for seed in range(3) for method in rates.items()]
     assert [(x["seed"], x["method"], x["rate"]) for x in runs] == expected
-    assert "\nERM, tuned + Sel *" in printed and "[" not in printed
+    assert "ERM, tuned + Sel *" in cells(printed) and "[" not in printed
     assert "(Div + Sel) - (ERM, tuned + Sel)" in printed
     dv.main(flags(lr=0.02, rules="all", **TINY))
     printed = capsys.readouterr()
@@ -326,6 +359,31 @@ def test_with_no_flag_table_1_runs_and_the_tool_keeps_those_very_runs(
     assert {"figure-2.png", "report.html"} <= set(contents(out))
     dv.main(flags(out=out, export="pruned.pt", method="div", rule="sel"))
     assert f"OOD {fitted[1].rows['head']['ood']:.1f}%" in capsys.readouterr().out
+
+
+def test_a_second_first_run_keeps_the_first_ones_picture_and_makes_no_image_anew(
+    small_shapes, source, monkeypatch
+):
+    seeds = itertools.count()  # so that no two data sets are alike
+    made = lambda *_: data.mnist_cifar(0.9, next(seeds), source)  # noqa: E731
+    monkeypatch.setitem(data.COLLAGES, "shapes", made)
+    monkeypatch.setattr(
+        dv, "MINI_RECIPE", replace(dv.MINI_RECIPE, epochs=1, tuned_lr=0)
+    )
+    out = Path("runs/first-run")
+    dv.main([])
+    first = contents(out)
+    for seed, images in enumerate(content(first["report.html"].decode())["images"]):
+        assert images == json.loads(
+            json.dumps(
+                page.images_of(data.mnist_cifar(0.9, seed, source))
+                | {"suggests": [0, 1]},
+                default=bytes.decode,
+            )
+        )
+    dv.main([])
+    assert contents(out / "old-1") == first and "figure-2.png" in first
+    assert contents(out).keys() == first.keys()
 
 
 def test_the_warm_up_control_has_the_shared_rate():
@@ -393,11 +451,11 @@ def test_a_class_name_is_drawn_as_text(folder, tmp_path):
 
 @pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell")
 def test_the_printed_command_exports_this_very_run(
-    command, tmp_path, monkeypatch, capsys
+    command, folder, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "pruned.pt").write_text("another run's")
-    command(out="it's $HOME; here")
+    command(out="it's $HOME; here", dataset=folder, **LEARNS)
     words = shlex.split(capsys.readouterr().out.splitlines()[-1].partition(": ")[2])
     dv.main(words[2:])
     assert dv.load_model("pruned-2.pt").config.dim == 8

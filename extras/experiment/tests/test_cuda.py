@@ -15,7 +15,7 @@ from extras.experiment.tests.helpers import flags, numbers, stop_after
 from test_diversevit import small, weight_gradients
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-EVERY = "eq6,placebo,warm-up,on-data,place,scores,windows"
+EVERY = "eq6,placebo,warm-up,on-data,scores,windows"
 
 
 def test_cuda_agrees_with_the_cpu():
@@ -32,7 +32,7 @@ def test_cuda_agrees_with_the_cpu():
     "settings",
     [
         {"loss": EVERY, "depth": 2, "div_until": 0.7},
-        {"layers": "all", "depth": 2, "head_dim": 8},
+        {"depth": 2, "head_dim": 8},
     ],
 )
 def test_graphs_side_by_side_train_as_single_steps_do(command, monkeypatch, settings):
@@ -42,8 +42,7 @@ def test_graphs_side_by_side_train_as_single_steps_do(command, monkeypatch, sett
     graphed = command(out="graphed", device="cuda", **settings)
     assert len(captures) >= len(graphed["runs"])
     captures.clear()
-    without = edits.short_cuts() - {edits.GRAPHS}
-    monkeypatch.setattr(edits, "short_cuts", lambda plain=False: without)
+    monkeypatch.setattr(graphs.Graphed, "__call__", lambda x, *step: x.objective(*step))
     single = command(out="single", device="cuda", jobs=1, **settings)
     assert not captures
     for ours, plain in zip(numbers(graphed), numbers(single), strict=True):
@@ -64,9 +63,9 @@ def test_a_stopped_run_goes_on_to_the_same_numbers(
     settings = {"device": "cuda", "loss": "placebo", "epochs": 3}
     before = torch.cuda.get_rng_state()
     whole = command(out="whole", **settings)
-    assert ("one at a time" in capsys.readouterr().err) == dropout
+    assert ("are edited" in capsys.readouterr().err) == dropout
     assert torch.equal(torch.cuda.get_rng_state(), before)
-    with stop_after(monkeypatch, "seed0-placebo.partial.pt"):
+    with stop_after(monkeypatch, f"seed0-placebo{'' if dropout else '.partial'}.pt"):
         command(jobs=1, **settings)
     assert numbers(command("--resume", **settings)) == numbers(whole)
 
@@ -91,7 +90,7 @@ def test_a_folder_a_backbone_and_the_reports(folder, tmp_path):
     where = {"dataset": folder, "data": tmp_path, "image_size": 8, "epochs": 2}
     for name, settings in {"a": {}, "b": {"backbone": weights}}.items():
         out = tmp_path / name
-        dv.main(flags(out=out, export=out / "p.pt", **where, **settings))
+        dv.main(flags(out=out, export=out / "p.pt", method="div", **where, **settings))
         assert store.read_results(out)["runs"][1]["device"] == "cuda:0"
         assert (out / "report.html").exists()
         dv.main(flags(model=out / "p.pt", predict=folder, csv=out / "p.csv"))
@@ -110,8 +109,10 @@ def test_a_penalty_with_weights_of_its_own_trains(tiny):
 
 def test_table_1_takes_the_gpu_and_hands_its_runs_over(source, tmp_path, capsys):
     settings = {"name": "mnist-cifar", "cache": source, "epochs": 1, "batch_size": 20}
+    before = torch.cuda.get_rng_state()
     runs = dv.table_1(**settings)
+    assert torch.equal(torch.cuda.get_rng_state(), before)
     assert "on cuda" in capsys.readouterr().out
-    data.tool().keep_runs(runs, tmp_path, **settings)
+    data.tool().keep_runs(runs, tmp_path, dv.TEXT, **settings)
     stored = json.loads((tmp_path / "results.json").read_text())["runs"][1]
     assert stored["rows"]["head"]["ood"] == runs["Div"][0].rows["head"]["ood"]

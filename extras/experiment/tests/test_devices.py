@@ -38,7 +38,7 @@ def test_the_fastest_device_that_works_is_chosen(monkeypatch, has, works, chosen
 
 def test_mps_trains_one_model_at_a_time(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert devices.jobs_for(dv.configure(device="mps", jobs=2), 1000, 4) == 1
+    assert devices.jobs_for(dv.configure(device="mps", jobs=2), 1, 1000, 4) == 1
 
 
 def test_for_mps_a_layer_norm_that_trains_gets_an_input_with_a_gradient(monkeypatch):
@@ -95,8 +95,23 @@ def test_tf32_is_off_on_cuda_even_if_the_user_set_the_newer_flag(monkeypatch, re
     assert switches() == (False, "tf32", "tf32")
 
 
+@pytest.mark.parametrize("precision", ["highest", "high", "medium"])
+def test_a_penalty_may_read_the_older_switches_of_tf32(precision, monkeypatch, request):
+    def switches():
+        backends = torch.backends.cudnn, torch.backends.cuda.matmul
+        return [x.allow_tf32 for x in backends], torch.get_float32_matmul_precision()
+
+    monkeypatch.setattr(devices, "pick", torch.device)
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, "highest"))
+    torch.set_float32_matmul_precision(precision)
+    before = switches()
+    with devices.exact("cuda"):
+        assert switches() == ([False, False], "highest")
+    assert switches() == before
+
+
 def test_one_more_model_trains_where_the_last_would_leave_a_core_idle(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     config = dv.configure(device="cpu")
-    assert [devices.jobs_for(config, 1000, models) for models in (6, 9)] == [2, 3]
-    assert devices.jobs_for(config, devices.memory(torch.device("cpu")), 9) == 1
+    assert [devices.jobs_for(config, 1, 1000, models) for models in (6, 9)] == [2, 3]
+    assert devices.jobs_for(config, 1, devices.memory(torch.device("cpu")), 9) == 1

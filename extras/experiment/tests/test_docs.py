@@ -28,7 +28,7 @@ def shortened(code, old, new):
 def test_an_idea_gets_its_paired_interval(capsys):
     tiny = "seeds=5, epochs=1, dim=8, batch_size=2000"
     exec(shortened(example("own-ideas.md", "def penalty"), "seeds=10", tiny), {})
-    paired = r"\n\(mine \+ Sel\) - \(ERM \+ Sel\) .* \[.*, .*\]"
+    paired = r"\| \(mine \+ Sel\) - \(ERM \+ Sel\) .* \[.*, .*\]"
     assert re.search(paired, capsys.readouterr().out)
 
 
@@ -49,7 +49,9 @@ def test_batch_has_the_fields_that_the_manual_lists():
         for row in table.splitlines()[2:]
         for x in re.findall(r"`(\w+)", row.split("|")[1])
     ]
-    batch = dv.Batch(*small())
+    (model, images, labels), seen = small(), {}
+    seen["logits"] = model(images, seen=seen)
+    batch = dv.Batch(model, images, labels, seen)
     assert len(names) == 9 and all(hasattr(batch, name) for name in names)
     assert batch.attention.shape == (4, 3, 7) and batch.heads[0].shape == (4, 5)
 

@@ -211,7 +211,8 @@ def test_the_token_cache_resumes_and_is_never_taken_for_another(folder, monkeypa
         images, "decode", lambda f, *how: loaded.add(f) or decode(f, *how)
     )
     torch.testing.assert_close(read(folder, trunk=trunk).val.batch(slice(None)), tokens)
-    assert len(loaded) == 18 and path.stat().st_size == len(whole)
+    assert len(loaded) == 18 + 2  # the first two rows are checked
+    assert path.stat().st_size == len(whole)
 
     other = copy.deepcopy(trunk)
     other.position.data += 1

@@ -1,7 +1,6 @@
 """Our losses against plain loops, and the door for anyone's own."""
 
 import random
-import re
 import threading
 from types import SimpleNamespace
 
@@ -16,6 +15,7 @@ from extras.experiment.methods import losses
 from extras.experiment.runs import store
 from extras.experiment.settings.config import Config
 from extras.experiment.tests.helpers import (
+    cells,
     numbers,
     stop_after,
 )
@@ -78,20 +78,6 @@ def test_on_data_is_its_formula(labels):
 
 
 @pytest.mark.parametrize("labels", LABELS)
-def test_place_is_its_formula(labels):
-    grads, batch, _ = step(labels, classes=5)
-    lengths = [
-        [torch.stack([token.norm() for token in head]) for head in x] for x in grads
-    ]
-    maps = [
-        sum(image[i] / image[i].sum() for image in lengths) / len(grads)
-        for i in range(3)
-    ]
-    expected = sum(cos(maps[i], maps[j]) for i, j in pairs(3)) / 6
-    same_with_gradients(batch.model, losses.place_loss(grads), expected)
-
-
-@pytest.mark.parametrize("labels", LABELS)
 def test_the_scores_control_is_its_formula(labels):
     grads, batch, images = step(labels, classes=5)
     alone = [batch.model(images, keep=[i]) for i in range(3)]
@@ -147,20 +133,6 @@ def test_each_window_is_a_heads_own_share_of_the_patches_even_after_loading(
     assert seen == [list(range(1 + 8 * i, 9 + 8 * i)) for i in range(4)]
 
 
-def test_each_layers_heads_split_that_layers_whole_gradient(monkeypatch):
-    (model, images, labels), plain = small(depth=3), dv.diversity_loss
-    inputs, found = [], []
-    for block in (*model.trunk.blocks, model.last):
-        block.norm1.register_forward_hook(lambda _, __, x: inputs.append(x))
-    wholes = torch.autograd.grad(model(images).amax(dim=1).sum(), inputs)
-    monkeypatch.setattr(
-        dv, "diversity_loss", lambda grads: found.append(grads) or plain(grads)
-    )
-    total, l_erm = losses.every_layer(model, images, labels, dv.Recipe(lam=3.0))
-    torch.testing.assert_close([grads.sum(dim=1) for grads in found], list(wholes))
-    torch.testing.assert_close(total - l_erm, sum(map(plain, found)))
-
-
 def test_the_placebo_is_l_divs_gradient_with_random_signs():
     (model, images, labels), recipe = small(), dv.Recipe(lam=3.0)
 
@@ -169,12 +141,7 @@ def test_the_placebo_is_l_divs_gradient_with_random_signs():
 
     def noise(seed):
         signs = torch.Generator().manual_seed(seed)
-        return (
-            gradient(
-                losses.placebo(losses.eq_7, signs, model, images, labels, recipe)[0]
-            )
-            - erm
-        )
+        return gradient(losses.placebo(signs, model, images, labels, recipe)[0]) - erm
 
     erm = gradient(dv.objective(model, images, labels, recipe)[1])
     real = gradient(dv.objective(model, images, labels, recipe)[0]) - erm
@@ -213,6 +180,36 @@ def test_a_penaltys_own_parameters_train_and_each_model_starts_anew(tiny, as_mod
     assert values[0] == module.weight == 1
 
 
+def test_a_parameter_that_is_a_slice_trains_as_a_whole_one_does(tiny):
+    def values(weight):
+        found = []
+
+        def penalty(grads):
+            found.append(weight.detach().clone())
+            return (weight * torch.arange(1, 7).view(3, 2)).square().sum() + grads.sum()
+
+        dv.run(dv.configure(**tiny, loss="none"), losses={"mine": penalty})
+        return torch.stack(found)
+
+    whole, sliced = torch.ones(3, 2), torch.ones(3, 5)[:, :2]
+    expected, found = [values(torch.nn.Parameter(x)) for x in (whole, sliced)]
+    torch.testing.assert_close(found, expected)
+    assert (found[-1] < 1).all()
+
+
+def test_with_edited_files_a_penalty_trains_or_is_refused(tiny, monkeypatch):
+    weight, plain = torch.nn.Parameter(torch.ones(1)), dv.objective
+    config = dv.configure(**tiny, loss="none")
+    monkeypatch.setattr(dv, "objective", lambda *given: plain(*given))
+    erm, mine = numbers(dv.run(config, losses={"mine": lambda x: 99 * x.sum()}))
+    assert erm[3] != mine[3]
+    with pytest.raises(data.InputError, match="trains only with unedited files"):
+        dv.run(config, losses={"mine": lambda grads: weight * grads.sum()})
+    monkeypatch.setattr(dv, "objective", lambda *given: plain(*given[:4]))
+    with pytest.raises(data.InputError, match="never calls its `penalty`"):
+        dv.run(config, losses={"mine": torch.norm})
+
+
 def test_a_penalty_that_sees_the_model_sees_a_plain_one(tiny):
     def penalty(grads, batch):
         kinds.update(type(layer).__module__ for layer in batch.model.modules())
@@ -237,16 +234,21 @@ def test_a_random_search_around_run_goes_on_drawing(tiny):
 
 
 def test_each_loss_has_its_own_lambda_rows_and_mark(command, capsys):
-    runs = command(loss="eq6, on-data,place", lam=0.5, lam_place=7, seeds=2)["runs"]
-    expected = [("erm", 0), ("div", 0.5), ("on-data", Config.lam_on_data), ("place", 7)]
+    runs = command(loss="eq6, on-data,scores", lam=0.5, lam_scores=7, seeds=2)["runs"]
+    expected = [
+        ("erm", 0),
+        ("div", 0.5),
+        ("on-data", Config.lam_on_data),
+        ("scores", 7),
+    ]
     assert [(run["method"], run["lam"]) for run in runs] == 2 * expected
     assert len({run["history"][-1]["l_erm"] for run in runs}) == 8
     printed = capsys.readouterr().out
     sel = [run["rows"]["head"]["ood"] for run in runs]
-    line = re.search(r"\n\(place \+ Sel\) - \(ERM \+ Sel\) +(\S+)", printed)
-    assert line[1] == data.difference(sel[3::4], sel[::4])[0]
-    assert "* Ours, not the paper's: on-data; place." in printed
-    assert dv.configure(loss="place", lam=3).lam_place == 3
+    gain = cells(printed)["(scores + Sel) - (ERM + Sel)"]
+    assert gain == data.difference(sel[3::4], sel[::4])
+    assert "not the paper's: on-data; scores (a control)." in printed
+    assert dv.configure(loss="scores", lam=3).lam_scores == 3
 
 
 def test_ones_own_loss_goes_through_the_same_door_as_ours(tiny):
@@ -257,7 +259,7 @@ def test_ones_own_loss_goes_through_the_same_door_as_ours(tiny):
     found = dv.run(dv.configure(**tiny, loss="eq6,on-data", bfloat16=False), losses=own)
     _, div, on_data, mine, eq_6 = numbers(found)
     assert mine[3] == pytest.approx(on_data[3], abs=1e-4) and eq_6 == div
-    assert "\nmine + Sel " in dv.table(found)
+    assert "mine + Sel" in cells(dv.table(found))
 
 
 def test_ones_own_penalty_trains_anew_even_when_the_rest_is_resumed(tiny, capsys):

@@ -19,7 +19,7 @@ from extras.experiment.tests.helpers import (
     contents,
     flags,
 )
-from extras.experiment.views import plots
+from extras.experiment.views import page
 from test_diversevit import small
 
 
@@ -46,7 +46,7 @@ def test_the_export_is_the_best_by_cross_validation_unless_it_is_named(pets):
             run["rows"][rule] |= {
                 "held_out": 70 + (run["method"] == "div" and rule == "head")
             }
-            run["rows"]["factors"]["val"] = run["rows"]["blind"]["val"] = 100
+            run["train"] = run["rows"][rule]["val"] = run["rows"]["blind"]["val"] = 100
     store.write_results(Path("out"), pets)
     dv.main(flags(out="out", export="p.pt"))
     model, whole = dv.load_model("p.pt"), dv.load_model("out/seed0-div.pt")
@@ -76,7 +76,7 @@ def test_predictions_on_the_test_folder_are_the_tables(pets, rule, way):
 
 
 def test_nothing_else_is_overwritten_and_a_bad_image_loses_no_answer(pets):
-    dv.main(flags(out="out", export="out/p.pt", rule="sel"))
+    dv.main(flags(out="out", export="out/p.pt", method="div", rule="sel"))
     Path("out/p.csv").write_text("file,class,probability\ncorrected.jpg,dog,1")
     before = contents(Path("out"))
     for settings in (
@@ -101,7 +101,7 @@ def test_nothing_else_is_overwritten_and_a_bad_image_loses_no_answer(pets):
 
 
 def test_an_exported_model_passes_through_torch_export(pets):
-    dv.main(flags(out="out", export="p.pt", rule="sel"))
+    dv.main(flags(out="out", export="p.pt", method="div", rule="sel"))
     model, images = dv.load_model("p.pt"), torch.rand(5, 3, 8, 8)
     any_batch = ({0: torch.export.Dim("batch", max=1000)},)
     program = torch.export.export(model, (images[:2],), dynamic_shapes=any_batch)
@@ -117,7 +117,7 @@ def test_a_given_model_gets_the_rows_that_its_run_had(
     dv.main(
         flags(model=model, dataset="mnist-cifar", data=source, out=tmp_path / "scored")
     )
-    del rows["blind"], rows["band"]
+    del rows["blind"]
     assert store.read_results(tmp_path / "scored")["runs"][0]["rows"] == rows
 
 
@@ -232,7 +232,7 @@ def test_tensors_of_five_channels_work_to_the_end(tmp_path, monkeypatch):
         config["augment"],
     ) == (8, False)
     assert {"report.png", "report.html"} < set(contents(Path(config["out"])))
-    dv.main(flags(out=config["out"], export="p.pt"))
+    dv.main(flags(out=config["out"], export="p.pt", method="div"))
     assert dv.load_model("p.pt")(torch.rand(1, 5, 8, 16)).shape == (1, 2)
     with pytest.raises(SystemExit, match="takes 5 channels"):
         dv.main(flags(model="p.pt", predict="."))
@@ -241,13 +241,13 @@ def test_tensors_of_five_channels_work_to_the_end(tmp_path, monkeypatch):
 def test_attention_is_laid_out_as_the_patches_are_and_few_images_are_held_at_once(
     monkeypatch,
 ):
-    monkeypatch.setattr(plots, "at_once", lambda _: 4)
+    monkeypatch.setattr(page, "at_once", lambda _: 4)
     model, sizes = small(image_size=(8, 10))[0].float(), []
     model.trunk.register_forward_pre_hook(
         lambda _, images: sizes.append(len(images[0]))
     )
     split = data.Split(torch.rand(30, 3, 8, 10), torch.zeros(30))
-    maps = plots.attention_maps(model, split)
+    maps = page.attention_maps(model, split)
     assert max(sizes) <= 4
     model(split.inputs, seen=(seen := {}))
     torch.testing.assert_close(maps[:, 2, 1, 0], seen["attention"][2][:, 0, 1 + 3])
@@ -258,9 +258,9 @@ def test_large_images_are_scored_a_few_at_a_time_to_the_same_logits():
     model, sizes = dv.ViT(shape).eval(), []
     split = data.Split(torch.rand(9, 3, 36, 36), torch.zeros(9))
     whole = dv.predict(model, split, [1])
-    bounded = judge.Judge.of(split, at_once=judge.at_once(model))
+    bounded = judge.Judge.of(split, at_once=judge.at_once(shape))
     model.trunk.blocks.register_forward_pre_hook(
         lambda _, tokens: sizes.append(len(tokens[0]))
     )
-    torch.testing.assert_close(replay.Outputs(model, bounded)([1]), whole)
+    torch.testing.assert_close(replay.Outputs(model, bounded, False)([1]), whole)
     assert max(sizes) < 9

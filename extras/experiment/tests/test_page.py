@@ -17,7 +17,7 @@ from PIL import Image
 
 import diversevit as dv
 from diversevit import data
-from extras.experiment import edits, files
+from extras.experiment import files
 from extras.experiment.inputs import datasets
 from extras.experiment.methods import blocks
 from extras.experiment.runs import models, store
@@ -60,7 +60,7 @@ def toy(heads=3, classes=2, attributes=2, n=120, side=8, **changes):
 
 def ours(model):
     """As the tool holds the models of a run."""
-    return blocks.faster(copy.deepcopy(model), edits.short_cuts())
+    return blocks.faster(copy.deepcopy(model))
 
 
 def content(text):
@@ -117,7 +117,7 @@ def no_rescaling(model, monkeypatch):
         return [head * (i in keep) for i, head in enumerate(heads)]
 
     monkeypatch.setattr(dv, "prune", prune)
-    return ours(model)
+    return models.for_tool(model, dv.configure(device="cpu"))
 
 
 def too_large(model, monkeypatch):
@@ -194,7 +194,9 @@ def test_explore_shows_a_model_and_leaves_it_as_it_was():
     frame = dv.explore(model, dataset)._repr_html_()
     assert model.training and files.weights_digest(model) == before
     inner = html.unescape(
-        re.fullmatch(r'<iframe [^>]* srcdoc="([^"]*)"></iframe>', frame)[1]
+        re.fullmatch(
+            r'<small>.*trust.*<iframe [^>]* srcdoc="([^"]*)"></iframe>', frame
+        )[1]
     )
     assert inner == page.of_model(model, dataset)
     assert_exact(inner, model.eval(), dataset)
@@ -244,15 +246,14 @@ def test_seeds_are_bounded_and_all_advise(command, source, tmp_path, monkeypatch
     results = command(seed=2, seeds=4, epochs=1)
     dataset = datasets.load("mnist-cifar", source)
 
-    def load(seed, method):
-        return models.load_model(
-            store.model_file(tmp_path / "out", seed, method)
-        ), dataset
+    def load(run):
+        file = store.model_file(tmp_path / "out", run["seed"], run["method"])
+        return models.load_model(file), dataset
 
     found = content(page.html(results, load))
     assert [x["seed"] for x in found["runs"]] == [2, 2, 3, 3, 4, 4]
-    assert len(found["images"]) == 1 and len(found["records"]) == 8
-    assert found["advice"] == advice.recommended(results)._asdict()
+    assert len(found["images"]) == 1 and found["results"]["seeds"] == 4
+    assert tuple(found["results"]["best"]) == advice.recommended(results, 2).best
     monkeypatch.setattr(page, "BYTES", 1)
     assert [x["seed"] for x in content(page.html(results, load))["runs"]] == [2, 2]
 
@@ -281,8 +282,10 @@ def test_explore_shows_the_results_that_it_is_given(tiny, reports):
     second = dv.run(dv.configure(**tiny, lr=0.1))
     assert shown(first) == before != shown(second) == shown(tiny["out"])
     dv.run(dv.configure(**tiny, seed=1), resume=True)
-    with pytest.raises(data.InputError, match="no longer holds just these results"):
-        shown(second)
+    assert shown(second) == shown(tiny["out"])  # which now holds another seed too
+    shutil.rmtree(tiny["out"] / "old-1")
+    with pytest.raises(data.InputError, match="no longer holds these results"):
+        shown(first)
 
 
 @pytest.mark.parametrize(("rarest", "name"), [(56, "waterbird"), (57, "1")])

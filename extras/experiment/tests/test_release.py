@@ -13,12 +13,13 @@ import diversevit as dv
 from extras.experiment.runs import store
 from extras.experiment.settings.config import flag
 from extras.experiment.settings.flags import main_parser
-from extras.experiment.tests.helpers import flags
+from extras.experiment.tests.helpers import cells, contents, flags
 
 HERE = Path(__file__).parent
+RELEASES = [f"release-{i}" for i in (1, 2, 3, 4)]
 EXPECTED = {
     (release, name): expected
-    for release in ("release-1", "release-2", "release-3")
+    for release in RELEASES
     for name, expected in json.loads(
         (HERE / release / "expected.json").read_bytes()
     ).items()
@@ -28,7 +29,7 @@ EXPECTED = {
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
     """The releases' files, beside the inputs that they share."""
-    for name in ("release-1", "release-2", "release-3"):
+    for name in RELEASES:
         shutil.copytree(HERE / name, tmp_path / name)
     for name in ("cache", "pictures", "weights"):
         shutil.copytree(HERE / "release-1" / name, tmp_path / name)
@@ -57,8 +58,9 @@ def test_a_run_gives_the_same_logits_prints_and_exports(release, name):
     torch.testing.assert_close(
         logits(out / "seed0-div.pt", [1]), torch.tensor(expected["logits"])
     )
-    (line,) = [x for x in dv.table(out).splitlines() if x.startswith("Div + Sel  ")]
-    assert f" {expected['rows']['head']['ood']:.1f} " in line
+    printed = cells(dv.table(out, "all"))
+    line = printed.get("Div + Sel") or printed["Div + Sel, last epoch"]
+    assert f"{expected['rows']['head']['ood']:.1f}" in line
     if name == "backbone":
         pytest.importorskip("safetensors")
     dv.main(flags(out=out, export="p.pt", method="div", rule="sel"))
@@ -72,6 +74,7 @@ def test_a_run_gives_the_same_logits_prints_and_exports(release, name):
         ("release-2", "finished", "pruned.pt"),
         ("release-3", "finished", "pruned.pt"),
         ("release-3", "folder", "factors.pt"),
+        ("release-4", "finished", "pruned.pt"),
     ],
 )
 def test_an_export_gives_the_same_logits(release, name, file):
@@ -96,7 +99,9 @@ def test_results_and_caches_are_resumed(release, name):
         pytest.importorskip("safetensors")
     out, expected = Path(release, name), EXPECTED[release, name]
     caches = {file: file.stat().st_mtime_ns for file in Path("cache").iterdir()}
-    config = dv.configure(out=out, **expected["settings"])
+    gone = ("layers", "loss", "best_epoch")  # the folder knows them
+    settings = {x: y for x, y in expected["settings"].items() if x not in gone}
+    config = dv.configure(out=out, **settings)
     results = dv.run(
         config, dataset=tensors() if name == "tensors" else None, resume=True
     )
@@ -113,18 +118,18 @@ def test_results_and_caches_are_resumed(release, name):
 
 @pytest.mark.parametrize(
     "key",
-    [("release-1", "collages"), ("release-2", "finished"), ("release-3", "finished")],
+    [("release-1", "collages"), *((release, "finished") for release in RELEASES[1:])],
 )
 def test_a_half_finished_run_goes_on_to_the_same_numbers(key, no_pictures):
     out, expected = Path(key[0], "stopped"), EXPECTED[key]
-    (first,) = torch.load(out / "seed0-div.partial.pt", weights_only=True)["history"]
+    first, *_ = torch.load(out / "seed0-div.partial.pt", weights_only=True)["history"]
     dv.main(["--resume", "--out", str(out)])
     div = store.read_results(out)["runs"][1]
     assert div["history"][0]["seconds"] == first["seconds"]
     assert [epoch["l_erm"] for epoch in div["history"]] == pytest.approx(
         expected["l_erm"], 1e-3
     )
-    for way in expected["rows"].keys() - {"few", "factors"}:
+    for way in expected["rows"].keys() - {"few", "factors", "band"}:
         assert div["rows"][way] == div["rows"][way] | expected["rows"][way]
     assert len(store.read_results(out)["runs"]) == len(
         store.read_results(out)["methods"]
@@ -158,6 +163,7 @@ def test_no_old_run_is_reused_unasked(name, no_pictures, capsys):
 
 def test_the_released_flags_and_documented_names_are_there():
     config = json.loads(Path("release-2/finished/results.json").read_bytes())["config"]
+    del config["layers"], config["lam_place"]  # which the changelog names
     assert config.keys() <= vars(main_parser().parse_args(words(config))).keys()
     names = {}
     exec("from diversevit import *\nfrom data import *", names)
@@ -179,3 +185,33 @@ def test_a_model_that_is_loaded_for_inference_has_head_gradients():
         model = dv.load_model("release-2/folder/seed0-div.pt")
         images = torch.rand(2, 3, *model.config.image_size)
         assert dv.head_gradients(model, images)[1].any()
+
+
+def test_a_run_with_a_choice_that_is_gone_is_whole_and_never_trained_on():
+    finished, layers = Path("release-4/finished"), Path("release-4/layers")
+    before = store.read_results(finished)["runs"]
+    dv.main(["--resume", *flags(out=finished, seeds=2)])
+    after = store.read_results(finished)["runs"]
+    assert after[:3] == before and [x["method"] for x in after[3:]] == ["erm", "div"]
+    assert after[3]["rate"] == 0.02  # as that release's `paper` had it
+    assert "place + band, last epoch * (1 of 2 seeds)" in cells(
+        dv.table(finished, "all")
+    )
+    dv.main(flags(out=finished, method="place", export="p.pt"))
+
+    dv.main(["--resume", "--out", str(layers)])
+    before = contents(layers)
+    with pytest.raises(SystemExit, match="trained with --layers all"):
+        dv.main(["--resume", *flags(out=layers, seeds=2)])
+    assert contents(layers) == before and "every attention layer" in dv.table(layers)
+
+
+def test_a_sweep_is_printed_and_gives_a_new_cell_its_recipe():
+    out = Path("release-4/sweep")
+    before = dv.table(out, "all")
+    assert "lam=1.0" in before and "Div + band, last epoch" in before
+    dv.main(["--resume", "--sweep", "lam=9", *flags(out=out, data="cache")])
+    old, new = [store.read_results(out / x)["config"] for x in ("lam1.0", "lam9.0")]
+    machine = {"out", "data", "device", "jobs", "lam_place"}
+    assert {x for x in new if new[x] != old[x]} - machine == {"lam"}
+    assert {"lam=1.0", "lam=4.0", "lam=9.0"} < cells(dv.table(out)).keys()

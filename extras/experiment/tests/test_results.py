@@ -13,7 +13,7 @@ import torch
 import diversevit as dv
 from extras.experiment import edits, files
 from extras.experiment.runs import devices, store, training
-from extras.experiment.tests.helpers import contents, flags, numbers, stop_after
+from extras.experiment.tests.helpers import cells, contents, flags, numbers, stop_after
 from test_diversevit import source_arrays
 
 
@@ -81,12 +81,12 @@ def test_a_truncated_or_newer_file_is_named(command, source, tmp_path, name):
     with pytest.raises(SystemExit, match=f"{path.name} is truncated"):
         command(data=tmp_path, labels=3)
     if path.suffix == ".npz":
-        np.savez(path, version=4, **source_arrays())
+        np.savez(path, version=9, **source_arrays())
     elif path.suffix == ".pt":
-        torch.save({"version": 4}, path)
+        torch.save({"version": 9}, path)
     else:
-        path.write_text(json.dumps(results | {"version": 4}))
-    with pytest.raises(SystemExit, match=f"{path.name} has format version 4, newer"):
+        path.write_text(json.dumps(results | {"version": 9}))
+    with pytest.raises(SystemExit, match=f"{path.name} has format version 9, newer"):
         command(data=tmp_path, labels=3)
 
 
@@ -157,28 +157,42 @@ def test_reading_needs_no_match_and_never_trains(
 ):
     out, before = tmp_path / "out", command()
     monkeypatch.setattr(edits, "code_digest", lambda: "other text")
-    monkeypatch.setattr(training.Training, "finish", None)
+    monkeypatch.setattr(training.Training, "fit", None)
     assert dv.table(out) == dv.table(before)
-    dv.main(flags(out=out, keep=1, export=tmp_path / "a.pt"))
+    dv.main(flags(out=out, keep=1, method="div", export=tmp_path / "a.pt"))
     dv.main(["--resume", *flags(out=out, rules="all")])
     assert dv.load_model(tmp_path / "a.pt").keep == [1] and not list(out.glob("old-*"))
-    assert "Div + band" in capsys.readouterr().out
+    assert "Div + blind" in capsys.readouterr().out
 
 
-def test_best_epoch_is_never_ignored_and_follows_select_by(
-    command, tiny, tmp_path, capsys
+def test_best_epoch_is_never_ignored_and_never_of_another_choice(
+    command, tmp_path, capsys
 ):
-    wild = {"epochs": 6, "lr": 0.03}
-    command(**wild)
-    with pytest.raises(SystemExit, match="trained without --best-epoch"):
+    command()
+    with pytest.raises(SystemExit, match="--best-epoch was False"):
         dv.main(["--best-epoch", *flags(out=tmp_path / "out", keep=0)])
-    command("--best-epoch", **wild)
-    assert "Div + Sel, best epoch" in capsys.readouterr().out
-    for by in ("worst-group", "mean"):
-        config = dv.configure(**tiny | wild, best_epoch=True, select_by=by)
-        run = dv.run(config, resume=True)["runs"][0]
-        assert "training 0" in capsys.readouterr().err
-        assert run["rows"] == run["rows"] | training.best_epochs(run["history"], by)
+    command("--best-epoch")
+    assert "own best epoch" in capsys.readouterr().out
+    dv.main(flags(out=tmp_path / "out", select_by="worst-group"))
+    printed = capsys.readouterr().out
+    assert "Div + Sel, last epoch" in cells(printed) and "best epoch" not in printed
+
+
+@pytest.mark.parametrize("stop", [1, 3, 6])
+def test_a_stopped_run_finds_the_same_best_epochs(command, monkeypatch, stop):
+    wild, write = {"epochs": 6, "lr": 0.03, "loss": "none"}, store.write_checkpoint
+
+    def stopping(path, **content):
+        write(path, **content)
+        if len(content["history"]) == stop:
+            raise KeyboardInterrupt
+
+    whole = command("--best-epoch", out="whole", **wild)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(store, "write_checkpoint", stopping)
+        command("--best-epoch", **wild)
+    assert numbers(command("--best-epoch", **wild)) == numbers(whole)
+    assert "head_best_epoch" in whole["runs"][0]["rows"]
 
 
 def test_a_run_that_was_begun_with_other_code_starts_anew(
@@ -186,7 +200,6 @@ def test_a_run_that_was_begun_with_other_code_starts_anew(
 ):
     with monkeypatch.context() as patch, stop_after(patch, "seed0-erm.partial.pt"):
         patch.setattr(edits, "code_digest", lambda: "other text")
-        patch.setattr(dv, "learning_rate", lambda *_, **__: 0.1)
         command()
     assert numbers(command()) == numbers(command(out="fresh"))
     assert (tmp_path / "out/old-1/seed0-erm.partial.pt").exists()

@@ -13,9 +13,10 @@ import diversevit as dv
 from extras.experiment.inputs import datasets
 from extras.experiment.methods import selection
 from extras.experiment.methods.judge import Judge, judged
+from extras.experiment.methods.replay import Outputs
 from extras.experiment.methods.scores import Scores
 from extras.experiment.runs import models, training
-from extras.experiment.tests.helpers import TINY, edit, flags, without
+from extras.experiment.tests.helpers import TINY, cells, edit, flags, without
 from extras.experiment.views import advice
 
 
@@ -44,6 +45,8 @@ class Planted:
         margin = (self.votes * factors[:, None]).mean(dim=0)[among]
         return torch.stack([-margin, margin], dim=1)
 
+    replays, of = True, Outputs.of
+
 
 @pytest.mark.parametrize("correlation", [0.5, 0.95])
 @pytest.mark.parametrize(
@@ -62,21 +65,14 @@ def test_each_rule_finds_the_heads_that_read_the_label(
     )
     assert selection.head(outputs, judge)["keep"][0] in good
     row = selection.factors(outputs, judge)
-    assert (
-        Judge.of(outputs.split, "worst-group").accuracy(
-            selection.logits_of(outputs, row)
-        )
-        > 80
-    )
+    assert Judge.of(outputs.split, "worst-group").accuracy(outputs.of(row)) > 80
 
 
 def test_cross_validation_does_not_flatter_a_rule_that_fits_noise():
     outputs = Planted(24, range(24), 0.5, n=40, noise=1e3)
     outputs.votes /= 20
     judge = Judge.of(outputs.split)
-    fitted = judge.accuracy(
-        selection.logits_of(outputs, selection.factors(outputs, judge))
-    )
+    fitted = judge.accuracy(outputs.of(selection.factors(outputs, judge)))
     assert selection.held_out(selection.factors, outputs, judge) < 70 < 85 < fitted
 
 
@@ -90,7 +86,7 @@ def test_each_accuracy_has_the_weighting_that_it_names():
     dataset = data.Dataset(
         "", ["a", "b"], ["x", "y"], split([70, 5, 5, 20]), test, test
     )
-    scores = judged(dataset, dv.ViT(dv.ViTConfig((8, 8), depth=1))).scores
+    scores = judged(dataset, dv.ViTConfig((8, 8))).scores
     expected = {"test": 95, "ood": 50, "val": 50, "id": 90}
     expected |= {"worst_group": 0, "val_worst_group": 0}
     assert scores(lambda x: F.one_hot(x.spurious)) == pytest.approx(expected)
@@ -118,15 +114,6 @@ def test_few_finds_such_heads_with_k_labels():
     assert len(selection.disputed(outputs, 1000, seed=0)) == 400
 
 
-def test_band_keeps_the_heads_between_chance_and_the_shortcut():
-    outputs = Planted(4, (1, 3), 0.99)
-    assert selection.band(outputs)["keep"] == [1, 3]
-    outputs.votes[3] = 1  # it has learnt nothing
-    assert selection.band(outputs)["keep"] == [1]
-    outputs.votes[1] = 1
-    assert selection.band(outputs)["keep"] == [0, 1, 2, 3]
-
-
 def test_blind_finds_the_same_heads_if_the_shortcut_is_learnt_first():
     outputs = Planted(4, (1, 3), 0.9)
     assert selection.blind(outputs, outputs.split.spurious)["keep"] == [1, 3]
@@ -142,7 +129,7 @@ def flipped(split, spared=()):
 @pytest.fixture
 def choose(monkeypatch, tmp_path, no_pictures):
     """From changes to a data set, to the rows of a model that learns."""
-    shapes, end_epoch = data.shapes(0.9, 0), training.Training.end_epoch
+    shapes, note = data.shapes(0.9, 0), training.Training.note
     for split in (shapes.train, shapes.val, shapes.test):  # an easy real cue
         split.inputs[:, 0, 24:] = (split.labels * 255).byte()[:, None, None]
     train, test = datasets.sample(shapes.train, 400), datasets.sample(shapes.test, 100)
@@ -150,15 +137,15 @@ def choose(monkeypatch, tmp_path, no_pictures):
     settings = {"loss": "none", "lr": 1e-2, "bfloat16": False, "best_epoch": True}
     config = dv.configure(**TINY | settings, out=tmp_path, augment=True)
 
-    def silence_head_0(self, measured):  # so that one choice is far worse than the rest
-        self.model.last.v.weight.data[: config.head_dim] = 0
-        end_epoch(self, measured)
+    def silence_head_0(self, model, history):  # so that one choice is far the worst
+        model.last.v.weight.data[: config.head_dim] = 0
+        note(self, model, history)
 
     def choose(**changes):
         changed = {name: f(getattr(shapes, name)) for name, f in changes.items()}
         return dv.run(config, dataset=replace(shapes, **changed))["runs"][0]["rows"]
 
-    monkeypatch.setattr(training.Training, "end_epoch", silence_head_0)
+    monkeypatch.setattr(training.Training, "note", silence_head_0)
     return choose
 
 
@@ -185,7 +172,7 @@ def test_few_reads_k_validation_labels_and_blind_none(choose, monkeypatch):
     others_wrong = kept(choose(val=lambda val: flipped(val, spared=asked)))
     all_wrong = kept(choose(val=flipped))
     assert others_wrong["few"] == clean["few"] != all_wrong["few"]
-    assert all_wrong["blind"] == clean["blind"] and all_wrong["band"] == clean["band"]
+    assert all_wrong["blind"] == clean["blind"]
     assert others_wrong["subset"] != clean["subset"]
 
 
@@ -200,18 +187,18 @@ def test_blind_reads_no_training_attribute(choose):
 def test_the_best_epoch_is_the_first_that_leads_on_validation_data(
     tiny, monkeypatch, by, figure
 ):
-    stages, end_epoch = [], training.Training.end_epoch
+    stages, note = [], training.Training.note
 
-    def spy(self, measured):
-        scores = Scores(self.model, self.dataset, by)
+    def spy(self, model, history):
+        scores = Scores(model, judged(self.dataset, model.config, by))
         rules = {"all": selection.every, "head": selection.head}
         choices = {
             way: rule(scores.val, scores.dataset.val) for way, rule in rules.items()
         }
         stages.append({way: scores.row(choice) for way, choice in choices.items()})
-        end_epoch(self, measured)
+        note(self, model, history)
 
-    monkeypatch.setattr(training.Training, "end_epoch", spy)
+    monkeypatch.setattr(training.Training, "note", spy)
     settings = {
         "epochs": 6,
         "lr": 0.03,
@@ -222,7 +209,8 @@ def test_the_best_epoch_is_the_first_that_leads_on_validation_data(
     rows = dv.run(dv.configure(**tiny | settings))["runs"][0]["rows"]
     for way in ("all", "head"):
         best = max(range(6), key=lambda i: stages[i][way][figure])
-        assert rows[f"{way}_best_epoch"] == stages[best][way] | {"epoch": best + 1}
+        choice = {"epoch": best + 1, "best_val": stages[best][way][figure]}
+        assert rows[f"{way}_best_epoch"] == stages[best][way] | choice
 
 
 def test_where_the_shortcut_holds_in_every_split_the_export_reads_the_real_cue(
@@ -267,7 +255,7 @@ def test_where_the_shortcut_holds_in_every_split_the_export_reads_the_real_cue(
         50,
         [1],
     )
-    assert rows["head"]["ood"] > 80 and advice.recommended(results).way != "all"
+    assert rows["head"]["ood"] > 80 and advice.recommended(results, 0).best[1] != "all"
 
 
 def test_what_a_missing_group_hides_is_left_out_and_the_group_named(
@@ -279,12 +267,10 @@ def test_what_a_missing_group_hides_is_left_out_and_the_group_named(
     assert not {"ood", "id"} & results["runs"][0]["rows"]["all"].keys()
     assert "test has no image of 'dog' with 'in', so OOD is left out" in printed
     assert "val has no image of 'café'" in printed and "nan" not in printed.split()
-    assert printed.splitlines()[3].split()[:5] == [
+    assert cells(printed)["accuracy in %"][:3] == [
         "rate",
-        "test",
-        "accuracy",
-        "worst",
-        "group",
+        "test accuracy",
+        "worst group",
     ]
 
 

@@ -1,7 +1,8 @@
 """Each short cut equals the plain pass, and is taken only for the text tested here."""
 
 import copy
-import json
+import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,31 +11,21 @@ import torch.nn.functional as F
 import data
 import diversevit as dv
 from extras.experiment import edits
+from extras.experiment.files import text_digest
 from extras.experiment.methods import blocks, losses
-from extras.experiment.methods.replay import Outputs
+from extras.experiment.methods.judge import Judge
+from extras.experiment.methods.replay import Outputs, can_replay
 from extras.experiment.runs import store
-from extras.experiment.tests.helpers import TINY, flags, numbers, stop_after
+from extras.experiment.tests.helpers import TINY, cells, flags, numbers, stop_after
 from test_diversevit import small, weight_gradients
 
-EVERY = frozenset(edits.ASSUMES)
 SHAPES = [{}, {"head_dim": 6}, {"head_dim": 6, "qkv_bias": True, "residual": True}]
 
 
-def test_the_digests_are_those_of_the_present_text():
-    advice = "If the other tests pass, run: python -m extras.experiment.edits"
-    assert edits.assumed() == json.loads(edits.TESTED.read_bytes()), advice
-    assert edits.short_cuts() == EVERY and not edits.short_cuts(plain=True)
-    for names in (edits.TRUNK, *edits.ASSUMES.values()):
-        assert all(edits.among([name], edits.assumed()) for name in names)
-
-
-def test_a_digest_follows_the_code_and_not_its_comments_or_layout():
-    def digest(body):
-        return edits.functions_of(f"def f(x):\n    {body}")[0].digest
-
-    assert digest("return g(x, 0)") == digest('"""Doc."""\n    return g(\nx, 0)  # why')
-    others = ["g(x, 1)", "g(0, x)", "g(x, None)", "g(x, False)", "g(x)(0)", "g(x + 0)"]
-    assert len({digest(f"return {x}") for x in ("g(x, 0)", "g(x - 0)", *others)}) == 8
+def test_the_digest_is_that_of_the_present_text():
+    digest = text_digest([dv.TEXT, data.TEXT])
+    advice = f"If the other tests pass with it, set DIGEST = {digest!r} in edits.py"
+    assert edits.untouched(), advice
 
 
 @pytest.mark.parametrize("windows", [False, True])
@@ -46,7 +37,7 @@ def test_the_faster_model_has_the_plain_outputs_and_gradients(
     plain, images, labels = small(stem=True, **changes)
     if windows:
         blocks.with_windows(plain)
-    fast = blocks.faster(copy.deepcopy(plain), EVERY)
+    fast = blocks.faster(copy.deepcopy(plain))
     assert isinstance(fast.last, blocks.LastBlock)
     assert isinstance(fast.trunk.blocks[0], blocks.FusedBlock)
     assert list(fast.state_dict()) == list(plain.state_dict())
@@ -63,59 +54,71 @@ def test_the_faster_model_has_the_plain_outputs_and_gradients(
     torch.testing.assert_close(list(fast.buffers()), list(plain.buffers()))
 
 
-@pytest.mark.parametrize("name", [*losses.OURS, "every layer"])
-@pytest.mark.parametrize("short_cuts", [EVERY, frozenset([edits.TRUNK_ONCE])])
-def test_our_losses_are_the_same_by_every_way(name, short_cuts):
+@pytest.mark.parametrize("name", losses.OURS)
+def test_our_losses_are_the_same_by_either_way(name):
     plain, images, labels = small(residual=True, depth=3)
-    fast, found = blocks.faster(copy.deepcopy(plain), short_cuts), []
-    for model in (plain, fast):
-        step = model, images, labels, dv.Recipe(lam=3.0, div_batch=2)
-        if name in losses.OURS:
-            total, _ = losses.penalised(losses.OURS[name], *step)
-        else:
-            total, _ = losses.every_layer(*step)
+    found, recipe = [], dv.Recipe(lam=3.0, div_batch=2)
+    for model in (plain, blocks.faster(copy.deepcopy(plain))):
+        total, _ = losses.penalised(losses.OURS[name], model, images, labels, recipe)
         found.append((total, weight_gradients(model, total)))
     torch.testing.assert_close(*found)
 
 
 @pytest.mark.parametrize("residual", [False, True])
-@pytest.mark.parametrize(
-    ("short_cuts", "passes"), [(EVERY, 1), ({edits.TRUNK_ONCE}, 1), ((), 3)]
-)
-def test_outputs_are_what_the_model_gives(short_cuts, passes, residual):
+@pytest.mark.parametrize(("replays", "passes"), [(True, 1), (False, 4)])
+def test_outputs_are_what_the_model_gives(replays, passes, residual):
     plain, images, labels = small(residual=residual)
-    fast, seen = blocks.faster(copy.deepcopy(plain.float()), frozenset(short_cuts)), []
+    fast, seen = blocks.faster(copy.deepcopy(plain.float())), []
     fast.trunk.embed.register_forward_hook(lambda *_: seen.append(1))
-    outputs = Outputs(fast, data.Split(images, labels))
+    outputs = Outputs(fast, data.Split(images, labels), replays)
+    row = {"factors": [0.0, 3.0, 0.0], "shift": [1.0, 2.0, 3.0]}
+    expected = plain(images.float(), [1]) + torch.tensor(row["shift"])
+    torch.testing.assert_close(outputs.of(row), expected)
     for keep in (None, [1], [0, 2]):
         torch.testing.assert_close(outputs(keep), plain(images.float(), keep))
-    assert len(seen) == passes and not Outputs(plain, outputs.split).replays
+    assert len(seen) == passes
+
+
+def test_a_replay_is_trusted_only_if_it_gives_the_models_logits(monkeypatch):
+    model, images, labels = small()
+    model, split = model.float(), data.Split(images, labels)
+    assert can_replay(model, split)
+    with model.last.register_forward_hook(lambda _, __, y: y.flip(2)):
+        assert not can_replay(model, split)
+    model.last.mlp = None  # which an edited block may do without
+    monkeypatch.setattr(model.last, "forward", lambda tokens, *_, **__: tokens)
+    assert not can_replay(model, split)
+
+
+def test_the_trunk_passes_a_split_once_until_it_trains_again():
+    model, images, labels = small()
+    blocks.faster(model.float())
+    split, passes = data.Split(images, labels), []
+    judge = replace(Judge.of(split), trunk=model.trunk)
+    for _ in range(2):
+        expected = [dv.predict(model, split, keep) for keep in (None, [1])]
+        with model.trunk.embed.register_forward_hook(lambda *_: passes.append(1)):
+            found = [dv.predict(model, judge, keep) for keep in (None, [1])]
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+        list(dv.training(model, split, dv.Recipe(epochs=2, batch_size=2, lr=0.1)))
+    assert len(passes) == 2
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "left"),
-    [
-        (dv.Block, "attention", {edits.TRUNK_ONCE, edits.REPLAY}),
-        (dv.Block, "forward", {edits.TRUNK_ONCE}),
-        (dv.ViT, "forward", {edits.BLOCKS}),
-        (dv, "objective", EVERY - {edits.FEW_GRADIENTS, edits.GRAPHS}),
-        (dv, "prune", EVERY - {edits.PAGE, edits.GRAPHS}),
-        (dv, "select_heads", EVERY),
-    ],
+    ("owner", "name"),
+    [(dv.Block, "attention"), (dv, "objective"), (dv, "fit"), (data.Split, "batch")],
 )
-def test_a_function_that_is_replaced_ends_what_assumes_it(
-    owner, name, left, monkeypatch
-):
+def test_a_function_that_is_replaced_in_memory_is_an_edit(owner, name, monkeypatch):
     plain = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *x, **y: plain(*x, **y))
-    assert edits.short_cuts() == left
+    monkeypatch.setattr(owner, name, functools.wraps(plain)(lambda *x: plain(*x)))
+    assert not edits.untouched() and edits.code_digest() != edits.code_digest()
 
 
 def test_an_edit_runs_as_it_was_edited_and_the_command_says_so(
     command, monkeypatch, capsys
 ):
     before, plain = numbers(command(out="a", loss="eq6,windows")), dv.Block.attention
-    assert "plain pass" not in capsys.readouterr().err
+    assert "edited" not in capsys.readouterr().err
     monkeypatch.setattr(
         dv.Block, "attention", lambda b, x, asking: plain(b, 2 * x, asking)
     )
@@ -123,13 +126,11 @@ def test_an_edit_runs_as_it_was_edited_and_the_command_says_so(
     assert all(
         a[3] != pytest.approx(b[3], 1e-4) for a, b in zip(before, after, strict=True)
     )
-    assert (
-        "you edited Block.attention, so the plain pass runs" in capsys.readouterr().err
-    )
+    assert "but not `table_1`" in capsys.readouterr().err
 
 
 def test_dropout_gives_the_same_numbers_in_any_company_and_after_a_stop(
-    command, monkeypatch, capsys
+    command, monkeypatch
 ):
     plain = dv.Block.attention
 
@@ -139,8 +140,7 @@ def test_dropout_gives_the_same_numbers_in_any_company_and_after_a_stop(
     monkeypatch.setattr(dv.Block, "attention", attention)
     alone = numbers(command(out="alone", jobs=1))
     assert numbers(command(out="crowd", jobs=3, seeds=2))[:2] == alone
-    assert "one at a time" in capsys.readouterr().err
-    with stop_after(monkeypatch, "seed0-div.partial.pt"):
+    with stop_after(monkeypatch, "seed0-div.pt"):
         command(jobs=1)
     assert numbers(command("--resume")) == alone
 
@@ -149,7 +149,7 @@ def test_dropout_gives_the_same_numbers_in_any_company_and_after_a_stop(
 def test_bfloat16_rounds_the_trunk_in_training_only(head_dim):
     model, images = (part.float() for part in small(head_dim=head_dim)[:2])
     exact = model.trunk(images)
-    blocks.faster(model, EVERY, bfloat16=True)
+    blocks.faster(model, bfloat16=True)
     torch.testing.assert_close(model.trunk(images), exact)
     rough = model.train().trunk(images)
     assert dv.head_gradients(model, images)[1].dtype == torch.float32
@@ -165,20 +165,39 @@ def test_attention_over_many_tokens_stores_no_n_by_n_matrix(dtype):
     assert max(saved) < 300 * 300
 
 
-@pytest.mark.parametrize("name", ["shapes", "mnist-cifar"])
+@pytest.mark.parametrize(
+    ("name", "preset"), [("shapes", ""), ("mnist-cifar", ""), ("", "paper")]
+)
 def test_table_1_and_plain_give_the_same_weights_and_rows(
-    name, source, tiny, monkeypatch
+    name, preset, source, tiny, monkeypatch, capsys
 ):
     monkeypatch.setitem(data.COLLAGES, "shapes", data.mnist_cifar)  # a small stand-in
-    short = {key: TINY[key] for key in ("epochs", "batch_size", "device", "dim")}
-    plain = dv.table_1(name, source, 3, **short)
-    where = {"dataset": name, "data": source, "out": tiny["out"]}
-    dv.main(["--plain", *flags(seed=3, seeds=1, **where, **short)])
+    short = {
+        key: TINY[key] for key in ("epochs", "batch_size", "device", "dim", "depth")
+    }
+    plain = dv.table_1(name, source, 3, preset=preset, **short)
+    theirs = cells(capsys.readouterr().out)
+    which = {"dataset": name} if name else {"preset": preset}
+    where = {"data": source, "out": tiny["out"]}
+    dv.main(["--plain", *flags(seed=3, seeds=1, **which, **where, **short)])
+    ours = cells(capsys.readouterr().out)
+    for row in data.PUBLISHED:
+        assert ours[row][: len(theirs[row])] == theirs[row]
     records = store.read_results(tiny["out"])["runs"]
+    assert "factors" in records[0]["rows"]
     for (run,), record in zip(plain.values(), records, strict=True):
         stored = dv.load_model(tiny["out"] / f"seed3-{record['method']}.pt")
         assert stored.config == run.model.config
         weights = stored.state_dict(), run.model.state_dict()
         torch.testing.assert_close(*weights, atol=0, rtol=0)
         for way, row in run.rows.items():
+            row = {name: value for name, value in row.items() if value is not None}
             assert row.items() <= record["rows"][way].items()
+
+
+@pytest.mark.parametrize("name", ["shapes", "mnist-cifar"])
+@pytest.mark.parametrize("preset", ["paper", "mini", "quick"])
+def test_the_tools_presets_are_those_of_the_two_files(name, preset):
+    shape, recipe = dv.settings_for(name, preset)
+    config = dv.configure(dataset=name, preset=preset)
+    assert config.shape() == shape and vars(recipe).items() <= vars(config).items()

@@ -8,8 +8,7 @@ from PIL import Image
 import data
 import diversevit as dv
 from extras.experiment.runs import store, sweep, training
-from extras.experiment.tests.helpers import contents, flags, numbers, stop_after
-from extras.experiment.views import sweeps
+from extras.experiment.tests.helpers import cells, contents, flags, numbers, stop_after
 
 pandas = pytest.importorskip("pandas")
 GRID = ["--sweep", "lam=0.5,2", "--sweep", "heads=2,4"]
@@ -18,14 +17,13 @@ GRID = ["--sweep", "lam=0.5,2", "--sweep", "heads=2,4"]
 @pytest.fixture
 def trained(monkeypatch):
     """The methods that have been trained to their end."""
-    names, finish = [], training.Training.finish
+    names, record = [], training.Training.record
 
-    def counted(self, tick):
-        run = finish(self, tick)
-        names.append(run["method"])
-        return run
+    def counted(self, *given):
+        names.append(self.method.name)
+        return record(self, *given)
 
-    monkeypatch.setattr(training.Training, "finish", counted)
+    monkeypatch.setattr(training.Training, "record", counted)
     return names
 
 
@@ -43,7 +41,8 @@ def test_a_cell_is_a_run_and_a_shared_model_is_trained_once(
 
     sheet = pandas.read_csv(tiny["out"] / "results.csv")
     assert list(sheet)[:6] == ["lam", "heads", "method", "rule", "name", "seed"]
-    assert len(sheet) == 4 * 2 * 2 * 7
+    assert len(sheet) == 12 * 6  # each model once, by each rule
+    assert set(sheet.query("method == 'ERM'").lam) == {0}
     assert not sheet.duplicated(["lam", "heads", "method", "seed", "rule"]).any()
     row = sheet.query("lam == 2 and heads == 4 and name == 'Div + Sel' and seed == 1")
     assert row["OOD"].item() == alone["runs"][3]["rows"]["head"]["ood"]
@@ -60,22 +59,85 @@ def test_it_goes_on_after_a_stop(tiny, trained, monkeypatch):
     assert dv.table(tiny["out"]).count("Div + Sel") >= 4
 
 
-def test_a_loss_of_ones_own_is_swept_and_resumed_only_after_a_stop(
+def test_a_corrected_penalty_never_stands_beside_its_old_models(
     tiny, trained, monkeypatch
 ):
-    def swept(**options):
+    def swept(lams, weight):
         config = dv.configure(**tiny, loss="none")
-        own = {"mine": lambda grads: grads.abs().mean()}
-        return dv.sweep(config, {"lam": [1, 100]}, losses=own, **options)
+        own = {"mine": lambda grads: weight * grads.abs().mean()}
+        return dv.sweep(config, {"lam": lams}, losses=own, resume=True)
 
     with stop_after(monkeypatch, "seed0-erm.partial.pt"):
-        swept()
-    found = swept(resume=True)
-    assert trained == ["mine", "mine", "erm"]
+        swept([1, 100], weight=0)
+    found = swept([1, 100], weight=1)
+    assert trained == ["mine"] * 4 + ["erm"]
     low, high = [numbers(cell) for cell in found.cells]
     assert low[0] == high[0] and low[1] != high[1] and "mine + Sel" in dv.table(found)
-    swept(resume=True)
-    assert trained[3:] == ["mine", "mine"]
+    swept([1], weight=2)
+    assert set(sheet_of(tiny).query("method == 'mine'").lam) == {1}
+    assert (tiny["out"] / "lam100.0/old-2/seed0-mine.pt").exists()
+
+
+def sheet_of(tiny):
+    return pandas.read_csv(tiny["out"] / "results.csv")
+
+
+@pytest.mark.parametrize("more", [["--resume"], []])
+def test_a_cell_that_is_added_later_gets_the_sweeps_recipe(tiny, trained, more, capsys):
+    dv.main(["--sweep", "lam=1,4", *flags(seeds=2, **tiny)])
+    dv.main(["--sweep", "lam=10", "--out", str(tiny["out"]), *more])
+    assert trained[6:] == ["div", "div"]
+    printed = capsys.readouterr().out.split("are in")[1]
+    assert "lam=4" not in printed and "The sweep holds more" in printed
+    div = sheet_of(tiny).query("name == 'Div'")
+    assert list(div.lam) == [1, 1, 4, 4, 10, 10] and set(div.dim) == {8}
+    with pytest.raises(SystemExit, match="--epochs was 2 and is 3"):
+        dv.main(["--sweep", "lam=20", "--resume", *flags(out=tiny["out"], epochs=3)])
+
+
+def test_a_stopped_sweep_knows_its_recipe(tiny, monkeypatch):
+    with stop_after(monkeypatch, "seed0-erm.partial.pt"):
+        dv.main(["--sweep", "lam=1", *flags(**tiny)])
+    dv.main(["--sweep", "lam=1,4", "--resume", "--out", str(tiny["out"])])
+    assert set(sheet_of(tiny).dim) == {8} and set(sheet_of(tiny).lam) == {0, 1, 4}
+
+
+@pytest.mark.parametrize("grid", [["--sweep", "lam=1,4"], []])
+def test_a_look_at_a_sweep_trains_and_moves_nothing(tiny, grid, monkeypatch, capsys):
+    found = dv.sweep(dv.configure(**tiny, best_epoch=True), {"lam": [1, 4]})
+    for rules in ("", "all"):
+        assert dv.table(found, rules) == dv.table(tiny["out"], rules)
+    assert "best epoch" in dv.table(found) and "last epoch" not in dv.table(found)
+    stamps = {x: x.stat().st_mtime_ns for x in tiny["out"].rglob("*")}
+    monkeypatch.setattr(training.Training, "fit", None)
+    dv.main([*grid, *flags(out=tiny["out"], rules="all")])
+    assert dv.table(found, "all") in capsys.readouterr().out
+    assert {x: x.stat().st_mtime_ns for x in tiny["out"].rglob("*")} == stamps
+    with pytest.raises(SystemExit, match="give a cell's folder"):
+        dv.main([*grid, *flags(out=tiny["out"], select_by="worst-group")])
+
+
+def test_a_row_has_the_settings_of_its_model_and_stands_once(tiny):
+    config = dv.configure(**tiny, tuned_lr=0.5, schedule="steps")
+    own = {"mine": dv.Loss(lambda grads: grads.abs().mean(), lam=0.25)}
+    found = dv.sweep(config, {"lam": [1, 4]}, losses=own)
+    rows = sheet_of(tiny).query("rule == 'Sel'")[["method", "lam", "lr", "schedule"]]
+    assert rows.to_numpy().tolist() == [
+        ["ERM", 0, 0.002, "steps"],
+        ["Div", 1, 0.002, "steps"],
+        ["ERM, tuned", 0, 0.5, "cycle"],
+        ["mine", 0.25, 0.002, "steps"],
+        ["Div", 4, 0.002, "steps"],
+    ]
+    assert dv.table(found).count("| mine + Sel (lam=0.25) ") == 1
+
+
+def test_a_sweep_of_the_batch_size_changes_no_epochs_unseen(folder, tmp_path):
+    settings = dict(dataset=folder, data=tmp_path, out=tmp_path / "out", image_size=8)
+    with pytest.raises(data.InputError, match="give --epochs"):
+        dv.sweep(dv.configure(**settings), {"batch_size": [2, 6]})
+    found = dv.sweep(dv.configure(**settings, epochs=1, dim=8), {"batch_size": [2, 6]})
+    assert [cell["config"]["epochs"] for cell in found.cells] == [1, 1]
 
 
 def test_the_best_cell_is_named_by_validation_images_alone():
@@ -84,8 +146,10 @@ def test_the_best_cell_is_named_by_validation_images_alone():
         figures = sweep.figures_of({"all": row, "head": row})
         return dict(settings={"lr": lr}, method="div", seed=0, made="", figures=figures)
 
-    text = sweeps.best_cells([record(1, 60, 90), record(2, 70, 50), record(3, 65, 80)])
-    assert text.endswith("Div, in lr=2.")
+    records = [record(1, 60, 90), record(2, 70, 50), record(3, 65, 80)]
+    text = dv.table(sweep.Sweep(Path(), ["lr"], {"seeds": 1}, records))
+    assert text.endswith("- Div, in lr=2\n- Div + Sel, in lr=2")
+    assert cells(text)["lr=2"][:5] == ["Div + Sel", "1", "50.0", "0.0", "70.0"]
 
 
 def test_a_run_writes_the_same_csv_with_names_as_text(folder, tmp_path):
@@ -138,6 +202,10 @@ def test_a_cell_that_diverges_is_named_and_the_others_finish(tiny):
     assert [cell["config"]["lr"] for cell in found.cells] == [1e-3, 1e-2]
     for text in (dv.table(found), dv.table(tiny["out"])):
         assert "In lr1e+30: LEFT OUT. Seed 0" in text and "lr=1e+30" not in text
+    alone = dv.sweep(
+        dv.configure(**tiny | {"out": tiny["out"] / "b"}), {"lr": [1, 1e30]}
+    )
+    assert "lr=1.0" in cells(dv.table(alone))
     with pytest.raises(FloatingPointError):
         dv.sweep(dv.configure(**tiny), {"lr": [1e30, 1e31]})
 
@@ -151,11 +219,5 @@ def test_another_sweep_puts_the_first_ones_files_aside(tiny):
     first = contents(tiny["out"])
     swept("lr=0.1")
     assert contents(tiny["out"] / "old-1") == first
-    with pytest.raises(SystemExit, match="holds a sweep: give a cell"):
-        dv.main(flags(out=tiny["out"], rules="all"))
-
-
-def test_the_placebo_scrambles_the_gradient_that_div_has(tiny):
-    config = dv.configure(**tiny | {"depth": 2}, loss="eq6,placebo", lam=4)
-    last, every = map(numbers, dv.sweep(config, {"layers": ["last", "all"]}).cells)
-    assert [a == b for a, b in zip(last, every, strict=True)] == [True, False, False]
+    with pytest.raises(SystemExit, match="a sweep: give a cell"):
+        dv.main(flags(out=tiny["out"], epochs=1))

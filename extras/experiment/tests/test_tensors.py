@@ -7,8 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+)
 from torchvision.datasets import ImageFolder
+from torchvision.transforms import RandomCrop, RandomHorizontalFlip
 
 from diversevit import data
 
@@ -95,6 +102,29 @@ def test_torchvisions_classes_keep_their_names_and_mixed_sizes_need_a_size(folde
 def test_wrong_shapes_ranges_and_labels_are_named(change, message):
     with pytest.raises(data.InputError, match=message):
         data.Dataset.of(*splits(change))
+
+
+@pytest.mark.parametrize(
+    "transform", [RandomHorizontalFlip(), RandomCrop(6, padding=1)]
+)
+def test_a_random_transform_is_refused_and_not_frozen(transform):
+    class Augmented(TensorDataset):
+        def __getitem__(self, i):
+            image, label, _ = super().__getitem__(i)
+            return transform(image), label
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(random)
+
+    torch.manual_seed(0)
+    random = Augmented(*made(30, shape=(3, 6, 6)))
+    fixed = TensorDataset(*made(900, 1, shape=(3, 6, 6))[:2])
+    others = splits(lambda x, y, g: (x, y), shape=(3, 6, 6))[1:]
+    for train in (random, ConcatDataset([fixed, *[random] * 10]), Stream()):
+        with pytest.raises(data.InputError, match=r"frozen .* augment=True"):
+            data.Dataset.of(train, *others)
+    assert len(data.Dataset.of(list(random), *others).train) == 30
 
 
 def test_what_is_no_data_set_is_named():

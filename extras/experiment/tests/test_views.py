@@ -12,7 +12,9 @@ import diversevit as dv
 from extras.experiment.runs import store, training
 from extras.experiment.settings import presets
 from extras.experiment.tests.helpers import (
+    LEARNS,
     TINY,
+    cells,
     contents,
     edit,
     flags,
@@ -21,8 +23,6 @@ from extras.experiment.tests.helpers import (
     without,
 )
 from extras.experiment.views import advice, reports
-
-LEARNS = {"image_size": 8, "epochs": 30, "lr": 0.02, "batch_size": 6, "data": "cache"}
 
 
 @pytest.fixture(autouse=True)
@@ -39,8 +39,7 @@ def pets(folder, command):
 
 
 def row(printed, name):
-    (line,) = [x for x in printed.splitlines() if x.startswith(name + "  ")]
-    return re.split(" {2,}", line)[2:5]
+    return cells(printed)[name][1:4]
 
 
 def file_scores(printed):
@@ -64,12 +63,12 @@ def file_scores(printed):
 def test_a_view_trains_moves_and_rewrites_nothing(pets, folder, words, monkeypatch):
     edit(shutil.copytree(folder, Path("other")), without("dog,test,in"))
     before = contents(Path("out"))
-    monkeypatch.setattr(training.Training, "finish", None)
+    monkeypatch.setattr(training.Training, "fit", None)
     dv.main(["--out", "out", *words.split()])
     assert contents(Path("out")) == before and not list(Path("out").glob("old-*"))
 
 
-@pytest.mark.parametrize("words", ["--jobs 1", "--device cpu", "--best-epoch"])
+@pytest.mark.parametrize("words", ["--jobs 1", "--device cpu"])
 def test_no_flag_that_says_nothing_of_training_sets_a_run_aside(words, no_pictures):
     dv.main(flags(out="out", seeds=1, tuned_lr=0, **TINY | {"batch_size": 2000}))
     with pytest.raises(SystemExit, match="out holds a run of other settings"):
@@ -84,15 +83,15 @@ def test_a_first_command_that_names_no_recipe_goes_on_when_repeated(
     monkeypatch.setattr(presets, "LEAST_STEPS", 1)
     monkeypatch.setattr(dv, "QUICK_RECIPE", dv.Recipe(epochs=1))
     words = flags(dataset=folder, out="out", data="cache", jobs=1, export="p.pt")
+    words += ["--method", "div"]
     with stop_after(monkeypatch, "seed0-div.partial.pt"):
         dv.main(words)
     dv.main(words)
     assert Path("p.pt").exists() and not Path("out/old-1").exists()
 
 
-def test_the_printed_export_chooses_as_the_printed_table(command, capsys):
-    command()
-    command(select_by="worst-group")
+def test_the_printed_export_chooses_as_the_printed_table(pets, folder, command, capsys):
+    command(dataset=folder, select_by="worst-group", **LEARNS)
     assert "--select-by worst-group --export" in capsys.readouterr().out
 
 
@@ -173,9 +172,6 @@ def test_after_an_edit_the_printed_figure_is_the_files(pets, monkeypatch, capsys
     assert file_scores(capsys.readouterr().out) == 0
     with pytest.raises(SystemExit, match="no row 'factors'"):
         dv.main(flags(out="out", export="q.pt", rule="factors"))
-    shutil.rmtree("pets")
-    with pytest.raises(SystemExit, match="factors cannot follow your edit"):
-        dv.main(flags(out="out", export="q.pt", rule="factors"))
     assert not Path("q.pt").exists()
 
 
@@ -216,7 +212,7 @@ def test_on_an_export_with_factors_keep_means_the_trained_heads(
     assert not torch.allclose(scaled(images), whole(images))
     capsys.readouterr()
     dv.main(flags(model="p.pt", dataset="mnist-cifar", data=source, out="scored"))
-    assert re.search(r"model as exported .* 20 val labels\n", capsys.readouterr().out)
+    assert re.search(r"model \+ exported .* 20 val labels ", capsys.readouterr().out)
     scored = store.read_results("scored")["runs"][0]["rows"]
     assert (
         scored["all"] == rows["all"]
@@ -233,26 +229,46 @@ def test_a_stopped_run_exports_only_a_method_that_is_named(command, monkeypatch)
     assert Path("p.pt").exists()
 
 
-def with_scores(results, scores):
+def with_scores(results, scores, unfit=()):
     """Every rule of a method gets its score for that seed, and Sel one point more."""
     for run in results["runs"]:
         for way, own in run["rows"].items():
             score = scores[run["method"]][run["seed"]] + (way == "head")
             own |= {"held_out": score, "val": score}
+        run["train"] = 50 if run["method"] in unfit else 100
     results["data"]["val_size"] = 400
-    return advice.recommended(results)
+    return advice.recommended(results, 0)
 
 
 def test_the_recommendation_comes_from_all_seeds_and_says_its_doubts(command):
     results = command(seeds=3)
     clear = with_scores(results, {"erm": [60, 61, 62], "div": [80, 70, 75]})
-    assert clear == ("div", "head", True, [])
+    assert clear == (("div", "head"), None, True, [])
     mixed = with_scores(results, {"erm": [70, 90, 90], "div": [95, 60, 60]})
-    assert mixed.method == "erm" and "cannot be told apart" in mixed.doubts[0]
+    assert (mixed.best, mixed.rival) == (("erm", "head"), ("div", "head"))
     close = with_scores(results, {"erm": [70, 70, 70], "div": [71, 71, 71]})
-    assert "cannot be told apart" in close.doubts[0]
+    assert '"Div + Sel" and "ERM + Sel" apart. Either will do' in close.doubts[0]
     none = with_scores(results, {"erm": [50, 50, 50], "div": [51, 51, 51]})
     assert not none.usable and "No model is usable" in none.doubts[0]
+    scores = {"erm": [60, 61, 62], "div": [80, 70, 75]}
+    assert with_scores(results, scores, unfit=["div"]) == (
+        ("erm", "head"),
+        None,
+        True,
+        [],
+    )
+    assert not with_scores(results, scores, unfit=["erm", "div"]).usable
+
+
+def test_a_model_that_has_not_fitted_is_exported_only_by_name(folder, command, capsys):
+    command(dataset=folder, **LEARNS | {"lr": 0, "epochs": 1})
+    printed = capsys.readouterr().out
+    assert "No model is usable" in printed and "--export" not in printed
+    with pytest.raises(SystemExit, match="No model is usable: .* --method"):
+        dv.main(flags(out="out", export="p.pt"))
+    assert not Path("p.pt").exists()
+    dv.main(flags(out="out", export="p.pt", method="div"))
+    assert "No model is usable" in capsys.readouterr().out and Path("p.pt").exists()
 
 
 def test_images_from_python_are_scored_only_when_they_are_given_again(no_pictures):

@@ -112,7 +112,7 @@ def table(found: Sweep, rules: str) -> str:
     shared = [name for name in names if name not in ("loss", "lam", "probe")]
     partners = cells(records, shared)  # ERM is the same whatever those three are
     every = cells(records, names)
-    gain = f"{shown[main]} - ERM's, by the same rule"
+    gain = f"lead over ERM in {shown[main]}"
     lines = [["cell", "", "seeds", *shown.values(), gain, "seeds above 0"]]
     best: dict[tuple[str, str], tuple[float, str]] = {}
     for ((cell, method), own), way in itertools.product(every.items(), ways):
