@@ -12,18 +12,20 @@ import torch
 
 import diversevit as dv
 from extras.experiment.inputs import datasets
-from extras.experiment.methods import selection
-from extras.experiment.methods.judge import Judge
+from extras.experiment.methods.judge import Judge, judged
 from extras.experiment.methods.scores import Scores
 from extras.experiment.runs import models, store
-from extras.experiment.tests.helpers import flags
+from extras.experiment.tests.helpers import cells, flags
 from extras.experiment.tests.test_page import ours, toy
 from extras.experiment.views import advice, page, table
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 PHONE = {"width": 360, "height": 740}
 LAPTOP = {"width": 1366, "height": 650}  # what a browser leaves of 768 pixels
-TRAINING = "--preset quick --dim 16 --head-dim 4 --depth 1 --epochs 1 --lr 0.01"
+NOTEBOOK = {"width": 880, "height": 720}  # JupyterLab at 1366, with its file browser
+WIDEST_FONT = "document.body.style.fontFamily = 'DejaVu Sans'"
+TRAINING = "--preset quick --dim 32 --head-dim 8 --depth 1 --epochs 4 --lr 0.005"
+TRAINING += " --tuned-lr 0.004"
 
 
 @pytest.fixture(scope="module", params=["chromium", "firefox-esr"])
@@ -66,6 +68,7 @@ def visit(browser, tmp_path):
         tab.goto(file.as_uri())
         if wait:
             tab.wait_for_selector("main")
+            tab.evaluate(WIDEST_FONT)
         return tab
 
     with browser.new_context() as context:
@@ -90,7 +93,7 @@ def switch_to(tab, keep):
 def assert_shows(tab, scores, choice):
     """The two main figures as `--keep` gives them, and that of every group."""
     row = scores.row(choice)
-    shares = scores.dataset.val.shares(selection.logits_of(scores.val, choice))
+    shares = scores.dataset.val.shares(scores.val.of(choice))
     for name, value in (
         ("#val", row["val"]),
         ("#worst", row.get("val_worst_group", min(shares))),
@@ -100,21 +103,41 @@ def assert_shows(tab, scores, choice):
         )
         assert tab.inner_text(name) == f"{value:.1f}%"
     read = "cells => cells.map(cell => [Number(cell.dataset.group), cell.textContent])"
-    cells = dict(tab.eval_on_selector_all(".now", read))
-    assert cells == {group: f"{share:.1f}" for group, share in enumerate(shares)}
+    shown = dict(tab.eval_on_selector_all(".now", read))
+    assert shown == {group: f"{share:.1f}" for group, share in enumerate(shares)}
     return row
+
+
+def scored(model, dataset):
+    return Scores(model, judged(dataset, model.config))
 
 
 def scores_of(out, seed, method):
     model = models.load_model(store.model_file(out, seed, method))
-    return Scores(ours(model), datasets.load("shapes", seed=seed))
+    return scored(ours(model), datasets.load("shapes", seed=seed))
 
 
-def run_command(tab, **capitals):
+def run_command(tab):
     words = shlex.split(tab.inner_text("#command"))
     assert words[:2] == ["python", "diversevit.py"]
-    dv.main([capitals.get(word, word) for word in words[2:]])
+    dv.main(words[2:])
     return words[-1]
+
+
+def bottom(part):
+    box = part.bounding_box()
+    return box["y"] + box["height"]
+
+
+def cut_off(tab):
+    """The elements that hide some of their content, or make it scroll."""
+    return tab.evaluate(
+        """() => [...document.querySelectorAll("main :not(#strip, select, svg *)")]
+        .filter((x) => x.scrollWidth > x.clientWidth + 1 && x.clientWidth > 0
+            || x.scrollHeight > x.clientHeight + 1
+            && getComputedStyle(x).overflowY !== "visible")
+        .map((x) => x.outerHTML.slice(0, 80))"""
+    )
 
 
 def fits(tab):
@@ -126,7 +149,7 @@ def fits(tab):
 )
 def test_switches_give_the_figures_of_keep(visit, heads, changes):
     model, dataset = toy(heads, classes=3, **changes)
-    tab, scores = visit(page.of_model(ours(model), dataset)), Scores(model, dataset)
+    tab, scores = visit(page.of_model(ours(model), dataset)), scored(model, dataset)
     draw, seen = random.Random(0), set()
     keep = list(range(heads))
     for _ in range(6):
@@ -161,7 +184,7 @@ def test_galleries_sort_the_images_by_what_changed(visit):
         names = gallery.locator("img").evaluate_all(
             "x => x.map(img => img.alt.split(':')[0])"
         )
-        says = gallery.locator("figcaption b").all_inner_texts()
+        says = gallery.locator("figcaption b").all_text_contents()
         numbers = [int(name.split()[1]) for name in names]
         assert says == [f"says class {answers[i]}" for i in numbers]
         assert sorted(names) == sorted(
@@ -199,7 +222,9 @@ def test_cards_name_the_head_that_reads_the_shortcut(visit):
         "Reads the shortcut",
         "Reads the real cue",
     ]
-    assert tab.inner_text("#verdict b") == "Head 0 reads mostly the shortcut. "
+    lead = tab.inner_text("#lead")
+    assert "switch off head 0, which reads the shortcut" in lead
+    assert "from 0.0% to 100.0%" in lead
     assert tab.inner_text("#worst") == "0.0%"
     tab.get_by_role("switch", name="Head 0").click()
     assert tab.inner_text("#worst") == "100.0%"
@@ -213,7 +238,7 @@ def test_a_head_that_names_one_class_reads_nothing(visit):
     model.classifier.bias.data[0] += 1000
     tab = visit(page.of_model(model, dataset))
     assert tab.locator(".reads").all_inner_texts() == ["Tells little by itself"] * 3
-    assert tab.inner_text("#verdict b") == "No head reads mostly the shortcut."
+    assert "switching off one head gains nothing" in tab.inner_text("#lead")
 
 
 def test_each_method_and_seed_shows_its_own_model(visit, trained):
@@ -232,32 +257,74 @@ def test_each_method_and_seed_shows_its_own_model(visit, trained):
         for way in ("all", "head", "subset", "factors"):
             tab.click(f"[data-rule={way}]")
             assert assert_shows(tab, scores, record["rows"][way]) == record["rows"][way]
-        factors = [f"× {factor:.2f}" for factor in record["rows"]["factors"]["factors"]]
+        factors = [f"×{factor:.2f}" for factor in record["rows"]["factors"]["factors"]]
         assert tab.locator(".setting").all_inner_texts() == factors
     assert tab.locator("[data-rule=blind], [data-rule=band]").count() == 0
-    assert tab.locator("#curves polyline").count() == 3 * 2
+    assert tab.locator("#curves polyline").count() == 3 * 3
 
 
-def test_the_headline_is_a_row_of_the_table_and_the_switches_open_on_it(visit, trained):
+def test_the_first_screen_leads_to_a_head_and_names_the_control(visit, trained):
+    tab = visit(trained[2])
+    tab.set_viewport_size(LAPTOP)
+    assert tab.inner_text("#present") == "Div with all heads"
+    assert "“ERM, tuned”, the control, has worst group" in tab.inner_text("#scores")
+    for part in tab.locator("#task img, #lead, .card, #figures").all():
+        assert bottom(part) <= LAPTOP["height"]
+    promised = re.findall(r"[\d.]+%", tab.inner_text("#lead"))
+    before = [tab.inner_text(x) for x in ("#worst", "#val")]
+    head = re.search(r"switch off head (\d)", tab.inner_text("#lead"))[1]
+    tab.locator(".suggested").get_by_role("switch", name=f"Head {head}").click()
+    after = [tab.inner_text(x) for x in ("#worst", "#val")]
+    assert (promised[::2], promised[1::2]) == (before, after)
+
+
+def test_the_advice_rests_on_rows_of_the_table(visit, trained):
     out, results, file = trained
-    tab, (method, way, *_) = visit(file), advice.recommended(results)
-    rows = table.rows_of(results, method, way)
-    for key in ("id", "ood", "worst_group"):
-        mean = (rows[0][key] + rows[1][key]) / 2
-        assert f"{mean:.1f}%" in tab.inner_text("#recommendation")
-    printed = [re.split(" {2,}", x) for x in table.table(results, "all").splitlines()]
-    lines = tab.locator("#short-table tbody tr").all()
-    shown = [line.locator("th, td").all_inner_texts() for line in lines]
-    assert all(row in [x[:1] + x[2:5] for x in printed] for row in shown)
-    names = [name for name, *_ in shown]
-    assert names[len(names) // 2 :] == [
-        x.replace("ERM", "Div") for x in names[: len(names) // 2]
+    tab, found = visit(file), advice.recommended(results, 0)
+    lines = [
+        x.locator("th, td").all_inner_texts() for x in tab.locator("#results tr").all()
     ]
-    assert tab.input_value("#method") == method
-    assert_shows(tab, scores_of(out, 0, method), rows[0])
+    printed = cells(table.table(results, "all"))
+    for name, *figures, _ in lines[1:]:
+        assert figures == printed[name.removeprefix("★ ")][1:4]
+    (marked,) = [line for line in lines if line[0].startswith("★")]
+    assert table.row_name(results, *found.best) in marked[0]
+    assert float(marked[-1].split()[0]) == max(
+        float(x[-1].split()[0]) for x in lines[1:]
+    )
+    said = tab.inner_text("#recommendation")
+    assert marked[0] in said and not re.search(r"\d", said)
+    for name in re.findall('"(.*?)"', said):
+        assert name in [line[0].strip("★ *") for line in lines]
+    for rule in ("subset", "factors"):
+        explained = f"“{rule}” is our rule" in tab.inner_text("#notes")
+        assert explained == (rule in tab.inner_text("#results"))
+
     before = tab.inner_text("#summary")
-    tab.get_by_role("switch").first.click()
-    assert tab.inner_text("#summary") == before
+    tab.click("#try")
+    method, way = found.best
+    assert_shows(tab, scores_of(out, 0, method), table.rows_of(results, method, way)[0])
+    assert tab.input_value("#method") == method and tab.inner_text("#summary") == before
+
+
+def test_another_seed_or_method_keeps_the_rule(visit, trained):
+    tab = visit(trained[2])
+    tab.click("[data-rule=head]")
+    tab.select_option("#seed", "1")
+    tab.select_option("#method", "erm")
+    (head,) = store.find_run(trained[1], 1, "erm")["rows"]["head"]["keep"]
+    assert tab.inner_text("#present") == f"ERM with head {head}"
+    assert tab.get_attribute("[data-rule=head]", "aria-pressed") == "true"
+
+
+def test_a_model_that_has_not_fitted_is_not_recommended(visit, tmp_path):
+    config = dv.configure(dim=8, depth=1, epochs=1, best_epoch=True, out=tmp_path / "x")
+    dv.run(config, dataset=toy(classes=30, attributes=0, n=300)[1])
+    tab = visit(tmp_path / "x/report.html")
+    assert "No model is usable" in tab.inner_text("#alarms")
+    assert "★" not in tab.inner_text("main") and tab.locator("#try").count() == 0
+    assert "last epoch" in tab.inner_text("#present")
+    assert "Div + Sel, last epoch" in tab.inner_text("#results")
 
 
 def test_each_command_exports_the_model_on_show(visit, trained, tmp_path, monkeypatch):
@@ -278,12 +345,13 @@ def test_each_command_exports_the_model_on_show(visit, trained, tmp_path, monkey
 def test_a_scored_model_has_a_page_and_a_command(visit, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(store.model_file(trained[0], 1, "div"), "given.pt")
-    dv.main(flags(model="given.pt", dataset="shapes", seed=1, correlation=0.8))
+    words = flags(model="given.pt", dataset="shapes", seed=1, correlation=0.8)
+    dv.main(words)
     out = tmp_path / "runs/shapes-given"
     tab = visit(out / "report.html")
     assert tab.is_hidden("#comparison")
     switch_to(tab, [1, 2])
-    run_command(tab, FILE="given.pt")
+    dv.main([*words, *tab.inner_text("#command").split()])
     results = store.read_results(out)
     assert (results["config"]["seed"], results["config"]["correlation"]) == (1, 0.8)
     chosen = results["runs"][0]["rows"]["chosen"]
@@ -308,17 +376,45 @@ def test_switches_figures_and_changed_pictures_share_one_screen(visit, heads):
     tab.set_viewport_size(LAPTOP)
     switch_to(tab, [1])
     tab.evaluate("document.getElementById('switchboard').scrollIntoView()")
-    parts = tab.locator(".card, #figures, .now, .gallery").all()
+    parts = tab.locator(".card, #figures, .now, section > .gallery").all()
     assert len(parts) == heads + 1 + 4 + 3
     for box in (part.bounding_box() for part in parts):
         assert box["y"] > 0 and box["y"] + box["height"] <= LAPTOP["height"]
 
 
-def test_the_table_is_whole_on_a_tablet(visit, trained):
+@pytest.mark.parametrize("width", [360, 390, 768, 880, 1366])
+def test_nothing_is_cut_off(visit, trained, width):
+    model, dataset = toy(classes=30, n=300)
+    dataset.classes = [f"the black-footed albatross {i}" for i in range(30)]
+    for tab in (visit(trained[2]), visit(page.of_model(model, dataset))):
+        tab.set_viewport_size({"width": width, "height": 740})
+        switch_to(tab, [1])
+        tab.evaluate(
+            "document.querySelectorAll('details').forEach((x) => x.open = true)"
+        )
+        assert cut_off(tab) == [] and fits(tab)
+
+
+def test_a_tap_moves_no_switch(visit, trained):
     tab = visit(trained[2])
-    tab.set_viewport_size({"width": 768, "height": 1024})
-    cut = "table => table.scrollWidth > table.clientWidth"
-    assert not tab.eval_on_selector("#short-table", cut) and fits(tab)
+    tab.set_viewport_size({"width": 390, "height": 740})
+    places = "x => x.map((y) => y.getBoundingClientRect().top + scrollY)"
+    before = tab.get_by_role("switch").evaluate_all(places)
+    for button in tab.locator("[role=switch], [data-rule]").all():
+        button.dispatch_event("click")
+        assert tab.get_by_role("switch").evaluate_all(places) == pytest.approx(
+            before, abs=1
+        )
+
+
+@pytest.mark.parametrize("heads", [4, 16])
+def test_a_notebooks_frame_shows_every_head_and_group(visit, heads):
+    model, dataset = toy(heads, n=400)
+    tab = visit(page.of_model(ours(model), dataset))
+    tab.set_viewport_size(NOTEBOOK)
+    parts = tab.locator(".card, #groups tbody th").all()
+    assert len(parts) == heads + 4 and max(map(bottom, parts)) <= NOTEBOOK["height"]
+    assert min(part.bounding_box()["width"] for part in parts) > 150
 
 
 def test_of_many_classes_the_rows_on_show_are_not_all_zero(visit):
@@ -331,7 +427,6 @@ def test_of_many_classes_the_rows_on_show_are_not_all_zero(visit):
 def test_it_works_by_keyboard_and_on_a_phone(visit, trained):
     tab = visit(trained[2])
     tab.set_viewport_size(PHONE)
-    tab.click("[data-rule=all]")
     for _ in range(12):
         if tab.evaluate("document.activeElement.role") != "switch":
             tab.keyboard.press("Tab")
@@ -343,8 +438,6 @@ def test_it_works_by_keyboard_and_on_a_phone(visit, trained):
     strip = tab.locator("#strip").bounding_box()
     assert strip["width"] > 300 and 0 < strip["y"] < PHONE["height"] - 30
     assert tab.inner_text("#worst") in tab.inner_text("#strip")
-    for summary in tab.locator("summary").all():
-        summary.click()
     assert fits(tab)
 
 
@@ -353,7 +446,7 @@ def test_no_head_and_a_set_that_it_cannot_know_give_no_figures(visit):
     tab = visit(page.of_model(model, dataset))
     assert "cannot try every set" in tab.inner_text("#limit")
     switch_to(tab, range(1, 9))
-    assert_shows(tab, Scores(model, dataset), {"keep": list(range(1, 9))})
+    assert_shows(tab, scored(model, dataset), {"keep": list(range(1, 9))})
     switch_to(tab, [2, 3])
     assert tab.is_hidden("#figures") and tab.is_hidden("#galleries")
     assert "no figures" in tab.inner_text("#unknown") and tab.is_visible("#command")
@@ -369,7 +462,7 @@ def test_no_attribute_and_200_classes(visit, heads, classes, attributes):
     tab = visit(page.of_model(model, dataset))
     tab.set_viewport_size(PHONE)
     switch_to(tab, [0])
-    assert_shows(tab, Scores(model, dataset), {"keep": [0]})
+    assert_shows(tab, scored(model, dataset), {"keep": [0]})
     assert ("shortcut" in tab.inner_text("#cards")) == bool(attributes)
     assert tab.locator(".now:visible").count() == min(classes, 8)
     assert "pictures of only 200" in tab.inner_text("#gallery-note")
@@ -390,7 +483,7 @@ def test_names_stay_text_in_a_notebooks_frame(visit):
     tab.set_viewport_size(PHONE)
     frame = tab.wait_for_selector("iframe").content_frame()
     frame.get_by_role("switch").first.click()
-    assert_shows(frame, Scores(model, dataset), {"keep": [1, 2]})
+    assert_shows(frame, scored(model, dataset), {"keep": [1, 2]})
     for name in (*dataset.classes, *dataset.attributes):
         assert name in frame.inner_text("#groups")
     assert frame.inner_text("#source") == "Your own images"

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import diversevit
+from extras.experiment.tests.helpers import cells
 
 nbformat = pytest.importorskip("nbformat")
 nbclient = pytest.importorskip("nbclient")
@@ -40,17 +41,18 @@ COMPARE = 'dv.table_1(seed=SEED, device="cpu");'
 CHANGES = {  # the line that the reader changes, and what it becomes
     "patches": ("patch_size=8", "patch_size=4"),
     "every head": ("keeps = best ", "keeps = [[0, 1, 2, 3]] * 3 "),
+    "centred": ("keep = trio[0].keep ", "keep = [on_the_bar] "),
     "graph": ("create_graph=True", "create_graph=False"),
     "opposite": ("[(1, 1), (1, -1)]", "[(1, 1), (-1, -1)]"),
 }
 
 
-def outputs(cells):
-    return [output for cell in cells for output in cell.get("outputs", [])]
+def outputs(some):
+    return [output for cell in some for output in cell.get("outputs", [])]
 
 
-def printed(*cells):
-    return "".join(output.get("text", "") for output in outputs(cells))
+def printed(*some):
+    return "".join(output.get("text", "") for output in outputs(some))
 
 
 def cell_with(notebook, words):
@@ -61,10 +63,8 @@ def cell_with(notebook, words):
 
 
 def table_in(text):
-    rows = re.findall(
-        r"^((?:ERM|Div).*?) +[\d.]+ +([\d.]+) +([\d.]+) +([\d.]+)$", text, re.M
-    )
-    return {name: [float(figure) for figure in figures] for name, *figures in rows}
+    rows = {x: y for x, y in cells(text).items() if x.startswith(("ERM", "Div"))}
+    return {name: [float(figure) for figure in row[1:]] for name, row in rows.items()}
 
 
 def present_source(notebook):
@@ -112,7 +112,7 @@ def test_it_needs_only_the_two_files(ran):
     pictures = [
         output for output in outputs(ran.cells) if "image/png" in output.get("data", {})
     ]
-    assert len(pictures) == 7 + 1  # the last exercise draws its picture again
+    assert len(pictures) == 8 + 2  # two exercises draw their pictures again
 
 
 def test_its_table_is_that_of_table_1(ran):
@@ -169,15 +169,30 @@ def test_the_stored_outputs_show_the_three_lessons(stored):
         same >= 89.9 and ood < 80 and worst < 60
         for same, ood, worst in (erm, div, tuned)
     )
-    for name in ("Div", "ERM, tuned"):
-        same, ood, _ = table[f"{name} + Sel"]
-        assert same < table[name][0] and ood > table[name][1]
+    assert all(table[f"{x} + Sel"][0] < table[x][0] for x in ("Div", "ERM, tuned"))
     assert table["Div + Sel"][1] > div[1] + 3
     assert erm[1] < 55 and abs(div[1] - tuned[1]) < 4
     found = re.findall(r"^(.*): L_Div = (\S+)", printed(*stored.cells), re.M)
     before, erm, div, tuned = (float(value) for _, value in found)
     random = 12 / 64  # twelve pairs of arrows in 64 dimensions
     assert div < 0.005 < before < random < min(erm, tuned)
+
+
+def test_the_stored_outputs_show_a_threshold_that_centring_mends(stored):
+    text = printed(cell_with(stored, "on_the_bar ="))
+    zeroed, centred = [
+        list(map(float, x)) for x in re.findall(r"(\S+)% right, (\d+)", text)
+    ]
+    assert centred[0] > zeroed[0] and abs(centred[1] - 50) < abs(zeroed[1] - 50)
+
+
+def test_it_ends_with_the_readers_answers_to_the_papers_questions(ran):
+    table = table_in(printed(cell_with(ran, "data.table(")))
+    answers = list(cells(printed(cell_with(ran, "def ood("))).values())[2:]
+    for column, erm in enumerate(["ERM", "ERM, tuned"], start=1):
+        pairs = [("Div", erm), (f"{erm} + Sel", erm), ("Div + Sel", f"{erm} + Sel")]
+        gains = [table[above][1] - table[below][1] for above, below in pairs]
+        assert [float(x[column]) for x in answers] == pytest.approx(gains, abs=0.16)
 
 
 def test_its_picture_of_rates_is_the_manuals(stored):

@@ -14,9 +14,9 @@ from . import check_attention, check_diversity, check_shortcuts
 from .borrowing import OwnWork
 from .feedback import Answer, Mistake
 from .pretend_gpu import PretendGPU
-from .tally import line_for, tally
+from .tally import beside_the_paper, line_for, tally
 
-__all__ = ["check", "ready", "judge", "line_for", "tally"]  # for the notebook
+__all__ = ["check", "ready", "judge", "line_for", "tally", "beside_the_paper"]  # for the notebook
 
 # The function that each task asks for, and its check.
 TASKS = {

@@ -44,7 +44,7 @@ CHECK = r"""check\(\s*["'](\w+)["'], *\w+\s*\)"""
 UNWRITTEN = "*Write two or three sentences here.*"
 # How a cell begins that opens a question, that ends the questions, or that is a teacher's.
 OPENS = r"(?:### Question (\d).*\n\n.*|\*\*Answer (\d)\.\*\*)"
-ENDS = r"## (Task \d|Open task|Four questions|For the teacher)|def on_data_loss\("
+ENDS = r"## (Task \d|Open task|Four questions|Back to the paper|For the teacher)"
 TEACHERS = "> **For the teacher"
 Row = dict[str, int | str]
 

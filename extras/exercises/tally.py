@@ -1,4 +1,4 @@
-"""The class's seeds as one picture."""
+"""A student's figures beside the paper's, and the class's seeds as one picture."""
 
 import re
 
@@ -15,6 +15,20 @@ ROWS = {
     "ERM, tuned": ("ERM, tuned", "all"),
 }
 PAIRS = [("Div + Sel", "Div"), ("Div", "ERM"), ("Div", "ERM, tuned")]
+
+
+def beside_the_paper(ood: dict[str, list[float]]) -> str:
+    """`ood` has each method's accuracy with all heads, and with Sel."""
+    lines = [["the paper's question", "the paper", "yours, with ERM", "with ERM, tuned"]]
+    lines.append(["Does Div beat ERM?", "+5.4"])
+    lines.append(["Does pruning help ERM?", "+7.5"])
+    lines.append(["Does Div make pruning help more?", "+5.7"])
+    div, div_sel = ood["Div"]
+    for erm, erm_sel in (ood["ERM"], ood["ERM, tuned"]):
+        gains = div - erm, erm_sel - erm, div_sel - erm_sel
+        for line, gain in zip(lines[1:], gains, strict=True):
+            line.append(f"{gain:+.1f}")
+    return data.markdown(lines)
 
 
 def line_for(seed: int, runs: dict[str, list[data.Run]]) -> str:

@@ -16,6 +16,7 @@ pytest.importorskip("ipykernel")
 
 from extras.exercises import build, kernel, tally  # noqa: E402
 from extras.exercises.checks import TASKS  # noqa: E402
+from extras.experiment.tests.helpers import cells  # noqa: E402
 
 
 def outputs(notebook):
@@ -64,16 +65,19 @@ def test_the_solutions_pass_everything_then_train_and_draw_figure_2(tmp_path, mo
     assert all(f"{task}: passed" in text for task in TASKS)
     assert text.count("OOD test accuracy:") == 6
     assert len(pictures) == 6  # two for each of two shortcuts, the tally and task 9's
-    ood = dict(re.findall(r"^(\S.*?)  +\S+ +\S+ +(\S+) +\S+$", text, re.MULTILINE))
-    assert f"Hand in: 7 {' '.join(ood[row] for row in tally.ROWS)}\n" in text
+    ood = cells(text.split("Hand in")[0])
+    assert f"Hand in: 7 {' '.join(ood[row][2] for row in tally.ROWS)}\n" in text
     assert "(mine + Sel) - (ERM, tuned + Sel)" in text
+    erm, erm_sel, div, div_sel, *_ = map(float, re.findall(r"([\d.]+)%(?:, and| with Sel)", text))
+    gains = [float(line[1]) for name, line in cells(text).items() if name.startswith("Does")]
+    assert gains == pytest.approx([div - erm, erm_sel - erm, div_sel - erm_sel], abs=0.16)
 
 
 def test_the_labs_model_and_step_are_those_of_mini():
-    cells = [x.source for x in build.make_notebook(True).cells if x.cell_type == "code"]
+    code = [x.source for x in build.make_notebook(True).cells if x.cell_type == "code"]
     names = {}
-    exec(cells[1], names)
-    for cell in cells:
+    exec(code[1], names)
+    for cell in code:
         if cell.startswith(("def ", "class ")) and "ready(" not in cell:
             exec(cell, names)
     theirs = names["TinyViT"]()
@@ -88,8 +92,8 @@ def test_the_labs_model_and_step_are_those_of_mini():
 
 @pytest.mark.parametrize("address", ["", 'C:\\a "b"\\diversevit.whl'])
 def test_the_first_cell_installs_from_the_teachers_address(address, monkeypatch):
-    cells = build.make_notebook(False, address).cells
-    first, calls = next(cell.source for cell in cells if cell.cell_type == "code"), []
+    every = build.make_notebook(False, address).cells
+    first, calls = next(cell.source for cell in every if cell.cell_type == "code"), []
     monkeypatch.setattr("sys.path", [*sys.path])
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     monkeypatch.setattr("subprocess.run", lambda words, check: calls.append(words[2:]))

@@ -16,6 +16,9 @@ Describe  the same for the worst group; the seeds in which Sel loses to all head
 Second    Div minus ERM in specialisation, as rates.py defines it, at the five rates and
           the seeds that it reports. Its answer was that Div's heads are not more
           specialised. That holds if, with centred heads, no interval lies above 0
+
+The row "confident" serves a recipe of docs/editing.md, and only describes. It keeps the
+zeroed head that is most confident on validation images, and so reads no label.
 """
 
 import torch
@@ -59,7 +62,7 @@ def about(alone: list[Tensor], test: data.Split) -> data.Row:
 
 
 def probe(model: ViT, dataset: data.Dataset, seed: int) -> data.Rows:
-    """The row "centred", and more figures for Sel's row "head"."""
+    """The rows "centred" and "confident", and more figures for Sel's."""
     splits = [x for x in (dataset.val, dataset.test, dataset.id_test) if x]
     outputs = {id(split): Outputs(model, split, replays=True) for split in splits}
     val, test = outputs[id(dataset.val)], outputs[id(dataset.test)]
@@ -72,7 +75,13 @@ def probe(model: ViT, dataset: data.Dataset, seed: int) -> data.Rows:
     row = dataset.scores(lambda split: centred(outputs[id(split)], means, keep))
     row["val"] = dataset.val.accuracy(centred(val, means, keep))
     row |= about([centred(test, means, x) for x in each], dataset.test)
-    return {"centred": row, "head": about([test(x) for x in each], dataset.test)}
+    rows = {"centred": row, "head": about([test(x) for x in each], dataset.test)}
+
+    surest = max(each, key=lambda x: float(val(x).softmax(dim=1).amax(dim=1).mean()))
+    row = dataset.scores(lambda split: outputs[id(split)](surest))
+    row["val"] = dataset.val.accuracy(val(surest))
+    row["shortcut"] = dataset.test.cues(test(surest))["shortcut"]
+    return rows | {"confident": row}
 
 
 PARTS = [*mini.SHAPES.parts, *mini.REAL.parts, Part(QUICK, range(10))]
@@ -81,4 +90,4 @@ PAIRS = tuple(
     (f"{name}: centred - zeroed", x._replace(way="centred"), x._replace(way="head"))
     for name, x in CELLS.items()
 )
-STUDY = Study(PARTS, PAIRS, probe, also=("centred.",))
+STUDY = Study(PARTS, PAIRS, probe, also=("centred.", "confident."))

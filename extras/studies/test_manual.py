@@ -5,15 +5,17 @@ Each function gives a table, or some words, as they must stand in the manual.
 
 import re
 from functools import cache
-from statistics import fmean
+from statistics import fmean, variance
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import data
+import diversevit as dv
 from extras.experiment.runs import store
-from extras.experiment.views import sweeps
-from extras.studies import catalogue, mini, paper, rates
+from extras.experiment.runs.plan import TITLES
+from extras.studies import catalogue, centred, mini, paper, rates
 from extras.studies.catalogue import STORED
 from extras.studies.study import Cell
 
@@ -36,7 +38,8 @@ def mean(seeds):
 
 
 def lead(above, below):
-    return sweeps.difference(above, below)[0]
+    seeds = [seed for seed in above if seed in below]
+    return data.difference([above[x] for x in seeds], [below[x] for x in seeds])[0]
 
 
 def table(head, *rows):
@@ -61,44 +64,40 @@ def in_mini(row, study="mini"):
 
 
 def mini_table():
-    rows = [name + rule for name in THREE for rule in ("", " + Sel")]
-    lines = [[row, *(spread(in_mini(row, x)) for x in MINIS)] for row in rows]
-    return table(["", *COLUMNS], *lines)
-
-
-def mini_gains():
-    pairs = [(f"{name} + Sel", name) for name in THREE]
-    for rule in ("", " + Sel"):
-        pairs += [("Div" + rule, other + rule) for other in ("ERM", "ERM, tuned")]
     lines = [
-        [f"({a}) - ({b})", *(lead(in_mini(a, x), in_mini(b, x)) for x in MINIS)]
-        for a, b in pairs
-    ]
-    return table(["difference", *COLUMNS], *lines)
-
-
-def mini_counts():
-    def has_a_head(record):
-        figures = record["figures"]
-        cues = zip(figures["heads.robust"], figures["heads.spurious"], strict=True)
-        return any(real >= 80 and shortcut < 60 for real, shortcut in cues)
-
-    def counts(name):
-        whole, pruned = in_mini(name), in_mini(f"{name} + Sel")
-        return [
-            sum(x < 55 for x in whole.values()),
-            sum(x >= 68 for x in whole.values()),
-            sum(pruned[seed] - whole[seed] >= 3 for seed in whole),
-            sum(
-                map(has_a_head, Cell(MINIS["mini"], THREE[name]).among(stored("mini")))
+        [
+            name,
+            *(
+                spread(in_mini(name + rule, x))
+                for x in MINIS
+                for rule in ("", " + Sel")
             ),
         ]
+        for name in THREE
+    ]
+    head = [x + rule for x in COLUMNS for rule in ("", ", Sel")]
+    return table(["", *head], *lines)
 
-    names = ["the model stalls, below 55", "the model gets 68 or more"]
-    names += ["Sel adds 3 or more"]
-    names += ["one head has 80 or more on the real cue, and under 60 on the shortcut"]
-    lines = zip(names, *map(counts, THREE), strict=True)
-    return table(["of 20 seeds on `shapes`, those in which", *THREE], *lines)
+
+def stalls():
+    counts = [sum(x < 55 for x in in_mini(name).values()) for name in THREE]
+    assert counts[1:] == [0, 0]
+    return f"{counts[0]} of 20"
+
+
+def helped(name):
+    whole, pruned = in_mini(name), in_mini(f"{name} + Sel")
+    return sum(pruned[seed] > whole[seed] for seed in whole)
+
+
+def sel_by_method():
+    div, tuned = [
+        lead(in_mini(f"{x} + Sel"), in_mini(x)) for x in ("Div", "ERM, tuned")
+    ]
+    return (
+        f"Sel adds {div} to Div, and helps in {helped('Div')} seeds. "
+        f"It adds {tuned} to the control, and helps in {helped('ERM, tuned')}."
+    )
 
 
 # Rates
@@ -107,115 +106,203 @@ FOUR = {"ERM": "erm", "Div": "div", "ERM + warm-up": "erm-warmup", "placebo": "p
 DECIDING = ["`shapes`, all heads", "MNIST-CIFAR, Sel"]
 
 
-def rescue():
-    def row(name, cell_on):
-        cells = [name]
-        for dataset in rates.SEEDS:
-            own = values("rates", cell_on(dataset))
-            div = values("rates", rates.at(dataset, "div"))
-            cells += [spread(own), "" if name == "Div" else lead(div, own)]
-        return cells
+def at_best(dataset, method, way):
+    return values("rates", rates.at_its_best(stored("rates"), dataset, method, way))
 
-    lines = [row(name, lambda x, y=y: rates.at(x, y)) for name, y in FOUR.items()]
-    lines.append(row("an early Div", rates.early))
-    head = [x for name in DECIDING for x in (name, "Div's lead")]
-    return table([f"at the rate {rates.RATE}", *head], *lines)
+
+def rescue():
+    def row(name, of):
+        return [
+            name,
+            *(lead(of(x, "div"), of(x, FOUR[name.split(",")[0]])) for x in rates.SEEDS),
+        ]
+
+    def high(dataset, method):
+        return values("rates", rates.at(dataset, method))
+
+    def best(dataset, method):
+        return at_best(dataset, method, rates.DECIDES[dataset])
+
+    others = [name for name in FOUR if name != "Div"]
+    lines = [row(f"{name}, both at {rates.RATE}", high) for name in others]
+    early = [lead(high(x, "div"), values("rates", rates.early(x))) for x in rates.SEEDS]
+    lines.append(["Div with `--div-until 0.2`", *early])
+    lines += [row(f"{name}, each at its best rate", best) for name in others]
+    return table(["Div's lead over", *DECIDING], *lines)
 
 
 def deep():
-    lines = []
-    for rate in rates.DEEP_RATES:
-        three = [
-            values("rates", rates.deep(x, rate)) for x in ("erm", "placebo", "div")
-        ]
-        lines.append([rate, *map(spread, three), lead(three[2], three[1])])
-    return table(["rate", "ERM", "placebo", "Div", "Div - placebo"], *lines)
-
-
-def at_best(dataset, method, way):
-    cell = rates.at_its_best(stored("rates"), dataset, method, way)
-    return cell.settings["lr"], values("rates", cell)
-
-
-def best():
-    lines = []
-    for name, method in FOUR.items():
-        lines.append([name])
-        for dataset, way in rates.DECIDES.items():
-            rate, own = at_best(dataset, method, way)
-            _, div = at_best(dataset, "div", way)
-            lines[-1] += [rate, spread(own), "" if name == "Div" else lead(div, own)]
-    head = [x for name in DECIDING for x in ("rate", name, "Div's lead")]
-    return table(["", *head], *lines)
+    found = [
+        [values("rates", rates.deep(x, rate)) for x in ("erm", "placebo", "div")]
+        for rate in rates.DEEP_RATES
+    ]
+    first, second = [lead(div, placebo) for _, placebo, div in found]
+    erm, placebo, div = map(mean, found[1])
+    return (
+        f"On `shapes`, Div leads it by {first} at the rate 0.001, and by {second} at "
+        f"0.0025, which we added afterwards. There ERM has {erm}, the placebo "
+        f"{placebo} and Div {div}."
+    )
 
 
 def best_sel():
     div, erm, warm = [
-        at_best("shapes", x, "head")[1] for x in ("div", "erm", "erm-warmup")
+        at_best("shapes", x, "head") for x in ("div", "erm", "erm-warmup")
     ]
     return (
-        f"With Sel on `shapes`, Div does lead ERM, by {lead(div, erm)}. "
-        f"Its lead over the warm-up is {lead(div, warm)}."
+        f"With Sel on `shapes` it does lead ERM, by {lead(div, erm)}, "
+        f"but the warm-up only by {lead(div, warm)}."
+    )
+
+
+# Centred pruning
+
+
+def centring():
+    lines = []
+    for name, cell in centred.CELLS.items():
+        gains = [
+            lead(
+                values("centred", cell, "centred", x),
+                values("centred", cell, "head", x),
+            )
+            for x in ("ood", "worst_group")
+        ]
+        lines.append([name, *gains])
+    return table(["centred minus zeroed, with Sel", "OOD", "worst group"], *lines)
+
+
+def centred_counts():
+    def count(way):
+        lost = idle = models = 0
+        for cell in centred.CELLS.values():
+            whole, pruned = values("centred", cell), values("centred", cell, way)
+            lost += sum(pruned[seed] < whole[seed] for seed in whole)
+            idle += sum(values("centred", cell, way, "idle").values())
+            models += len(whole)
+        return lost, idle, models
+
+    (lost, idle, models), (lost_now, idle_now, _) = count("head"), count("centred")
+    return (
+        f"Of these {models} models, Sel loses to all heads in {lost} with zeroing, and "
+        f"in {lost_now} with centring. Their idle heads go from {idle} to {idle_now}."
     )
 
 
 def special():
-    records, lines = stored("rates"), []
+    lines = []
     for dataset, name in zip(rates.SEEDS, COLUMNS, strict=True):
-        for rate in rates.RATES:
-            cells = [rates.at(dataset, x, rate) for x in ("erm", "div")]
-            erm, div = [rates.specialisation(records, cell) for cell in cells]
-            if rates.both_learn(records, dataset, rate):
-                lines.append([name, rate, spread(erm), spread(div), lead(div, erm)])
-    return table(["", "rate", "ERM", "Div", "Div - ERM"], *lines)
+        learning = [
+            x for x in rates.RATES if rates.both_learn(stored("rates"), dataset, x)
+        ]
+        assert learning == centred.RATES[dataset]
+        for rate in learning:
+            lines.append([name, rate])
+            for way in ("head", "centred"):
+                cells = [rates.at(dataset, x, rate) for x in ("div", "erm")]
+                pair = [values("centred", x, way, "specialisation") for x in cells]
+                lines[-1].append(lead(*pair))
+    return table(["", "rate", "zeroed heads", "centred heads"], *lines)
+
+
+def confident():
+    div, tuned = [Cell(mini.ON_SHAPES, x) for x in ("div", "erm-tuned")]
+    gains = [
+        lead(values("centred", x, "confident"), values("centred", x, "head"))
+        for x in (div, tuned)
+    ]
+    whole, shortcut = [
+        values("centred", div, "confident", x) for x in ("ood", "shortcut")
+    ]
+    misled = sum(shortcut[seed] > whole[seed] for seed in whole)
+    return (
+        f"In the 20 seeds on `shapes` of the study `centred`, its lead over Sel is "
+        f"{gains[0]} for Div, and {gains[1]} for the control. For Div it picks a head "
+        f"that follows the shortcut more than the label in {misled} seeds."
+    )
 
 
 # Full size
 
 
+def published(method, way=paper.ALL, figure="ood"):
+    return values("paper-100", Cell(paper.PUBLISHED, method), way, figure)
+
+
+def table_1():
+    named = {}
+    for title, method in [("ERM", "erm"), ("Div", "div")]:
+        rate = {"rate": f"{dv.methods(dv.PAPER_RECIPE)[title].lr:g}"}
+        for name, way in [(title, paper.ALL), (f"{title} + Sel", paper.SEL)]:
+            rows = Cell(paper.PUBLISHED, method, way).rows(stored("paper-100"))
+            named[name] = [row | rate for row in rows]
+    text = data.beside_the_paper(named, unchanged=True)
+    assert "agrees with the logs" in text
+    return text.split("\n\n")[0]
+
+
+def three_leads():
+    return [
+        lead(values("paper-100", above), values("paper-100", below))
+        for _, above, below in paper.QUESTIONS
+    ]
+
+
+def claims():
+    names = [name for name, *_ in paper.QUESTIONS]
+    lines = zip(names, THEIR_GAINS, THEIR_LEADS, three_leads(), strict=True)
+    return table(["gain", "the paper", "the logs", "ours"], *lines)
+
+
+def welch():
+    """Ours minus the logs', which are other seeds. t is as in `data.margin`."""
+
+    def gap(method, name):
+        ours = list(published(method, paper.SEL).values())
+        middle, deviation = map(float, data.PUBLISHED[name][-1].split("+/-"))
+        parts = variance(ours) / 5, deviation**2 / 10
+        freedom = sum(parts) ** 2 / (parts[0] ** 2 / 4 + parts[1] ** 2 / 9)
+        t = np.polyval([1.589, 2.556, 2.823, 2.372, 1.960], 1 / freedom)
+        gap, half = fmean(ours) - middle, t * sum(parts) ** 0.5
+        return f"{gap:+.0f} [{gap - half:+.0f}, {gap + half:+.0f}]"
+
+    return (
+        f"With Sel, ours minus theirs is {gap('erm', 'ERM + Sel')} for ERM and "
+        f"{gap('div', 'Div + Sel')} for Div, by Welch's intervals."
+    )
+
+
 def in_full(name, way, *studies):
     cell = paper.METHODS[name]
-    if studies == ("paper-100",):
-        cell = cell._replace(settings=paper.PUBLISHED)
-        if name not in ("ERM", "Div"):
-            return {}
     return {k: x for study in studies for k, x in values(study, cell, way).items()}
 
 
 def full():
-    ours = {"ours at full size": "paper", "ours, on the JPEG copy": "paper-jpeg"}
-    ours["ours, as the authors trained"] = "paper-100"
-    tables = []
-    for heads, way in [("all heads", paper.ALL), ("Sel", paper.SEL)]:
-        lines = []
-        for label, study in ours.items():
-            found = [in_full(name, way, study) for name in paper.METHODS]
-            lines.append(
-                [label, len(found[0]), *(spread(x) if x else "" for x in found)]
-            )
-        lines += [[name, 10, *THEIRS[name][heads], "", ""] for name in THEIRS]
-        tables.append(table([heads, "seeds", *paper.METHODS], *lines))
-    return "\n\n".join(tables)
-
-
-def full_lead(name, way, *studies):
-    return lead(in_full("Div", way, *studies), in_full(name, way, *studies))
-
-
-def full_gains():
-    rows = [
-        ("lossless", name, ["paper"]) for name in ("ERM", "ERM + warm-up", "placebo")
-    ]
-    both = ["paper", "paper-jpeg"]
-    rows += [("all ten, with JPEG", name, both) for name in ("ERM", "ERM + warm-up")]
-    rows += [("as the authors trained", "ERM", ["paper-100"])]
     lines = []
-    for seeds, name, studies in rows:
-        whole, sel = [full_lead(name, way, *studies) for way in (paper.ALL, paper.SEL)]
-        decides = seeds == "lossless" and name != "ERM"
-        lines.append([name, seeds, whole, f"**{sel}**" if decides else sel])
-    lines.append(["ERM", "the authors' logs", *THEIR_LEADS])
-    return table(["Div's lead over", "seeds", "all heads", "Sel"], *lines)
+    for name in paper.METHODS:
+        lines.append([name])
+        for way in (paper.ALL, paper.SEL):
+            own = in_full(name, way, "paper")
+            gain = "" if name == "Div" else lead(in_full("Div", way, "paper"), own)
+            if way == paper.SEL and name not in ("ERM", "Div"):
+                gain = f"**{gain}**"
+            lines[-1] += [spread(own), gain]
+    return table(["five seeds", "all heads", "Div's lead", "Sel", "Div's lead"], *lines)
+
+
+def jpeg():
+    div, warm = [in_full(x, paper.SEL, "paper-jpeg") for x in ("Div", "ERM + warm-up")]
+    return (
+        "The study `paper-jpeg` has five more seeds on a JPEG copy of the images, where "
+        f"Div's lead over the warm-up is {lead(div, warm)} with Sel."
+    )
+
+
+def special_full():
+    erm, div = [
+        rates.specialisation(stored("paper"), paper.METHODS[x]) for x in ("ERM", "Div")
+    ]
+    return f"Our study `paper` has {lead(div, erm)} at its last epoch."
 
 
 def weights():
@@ -223,7 +310,7 @@ def weights():
         runs_of(f"authors-{x}")[0]["rows"]["head"]["ood"] for x in ("erm", "div")
     ]
     return (
-        f"With Sel on the lossless images, [their ERM](results/authors-erm) has "
+        f"With Sel, [their ERM](results/authors-erm) has "
         f"{erm:.1f} and [their Div](results/authors-div) {div:.1f}."
     )
 
@@ -274,7 +361,7 @@ def strong_limits():
 
 
 def complete():
-    names = {"ERM": "erm", "Div": "div", "`place`": "place", "`windows`": "windows"}
+    names = {"ERM": "erm", "Div": "div", "`windows`": "windows"}
     cells = {"MNIST-CIFAR, one block": catalogue.COMPLETE}
     cells["`shapes`, two blocks"] = catalogue.MIXED
     lines = [
@@ -303,14 +390,14 @@ def birds_gains():
 
 def worst_groups():
     rules = {"all heads": "all", "Sel": "head"}
-    rules |= {f"`{x}`": x for x in ("subset", "blind", "band")}
+    rules |= {f"`{x}`": x for x in ("subset", "few", "blind")}
     rules |= {f"`factors`, on {n} labels": f"factors_{n}" for n in (16, 64)}
     rules |= {"`factors`, on all labels": "factors", "DFR, on all labels": "dfr"}
     lines = []
     for name, way in rules.items():
         real = values("quick", Cell(catalogue.REAL, "erm", way), figure="worst_group")
         lines.append([name, spread(birds("erm", way, "worst_group")), spread(real)])
-    return table(["[rule](method.md#choosing-heads)", "Waterbirds", COLUMNS[1]], *lines)
+    return table(["rule", "Waterbirds", COLUMNS[1]], *lines)
 
 
 # The README
@@ -319,52 +406,50 @@ def worst_groups():
 def first_table():
     runs = {name: [] for name in THREE}
     for run in sorted(runs_of("first-command"), key=lambda run: run["seed"]):
-        runs[sweeps.title(run["method"])].append(run)
+        runs[TITLES[run["method"]]].append(run)
     lrs = {name: own[0]["rate"] for name, own in runs.items()}
     rows = {name: [SimpleNamespace(**x) for x in own] for name, own in runs.items()}
-    return data.table(rows, lrs)
+    return data.table(rows, lrs).split("\n\n")[0]
 
 
-def headlines():
-    ours = {"ours, with 50 epochs and one rate for both": "paper"}
-    ours["ours, as the authors trained"] = "paper-100"
-    lines = [["the paper", *(x.split()[0] for x in THEIRS["the paper"]["Sel"])]]
-    for name, study in ours.items():
-        lines += [[name, *(mean(in_full(x, paper.SEL, study)) for x in ("ERM", "Div"))]]
-    whole, fitted = [mean(birds("erm", x, "worst_group")) for x in ("all", "factors")]
-    return [
-        f"on `shapes`, Div leads by {lead(in_mini('Div'), in_mini('ERM'))}",
-        f"{lead(in_mini('Div'), in_mini('ERM, tuned'))} over the control on `shapes`",
-        f"{full_lead('ERM + warm-up', paper.SEL, 'paper')} over a warm-up at full",
-        f"cannot tell it from Div, at {full_lead('placebo', paper.SEL, 'paper')}",
-        table(["at full size", "ERM + Sel", "Div + Sel"], *lines),
-        f"worst group on Waterbirds from {whole} to {fitted}",
-    ]
+def sel_counts():
+    return (
+        f"in 20 stored seeds, Sel helps Div in {helped('Div')}, "
+        f"and the control in {helped('ERM, tuned')}."
+    )
 
 
-# What others published: ERM, then Div.
-THEIRS = {
-    "the paper": {
-        "all heads": ["56.9 ± 4.3", "62.3 ± 1.8"],
-        "Sel": ["64.4 ± 2.8", "70.1 ± 3.2"],
-    },
-    "its authors' logs": {
-        "all heads": ["62.7 ± 1.1", "64.6 ± 1.8"],
-        "Sel": ["64.5 ± 3.2", "70.4 ± 1.8"],
-    },
-}
-THEIR_LEADS = ["+1.9 [+0.5, +3.2]", "+5.9 [+3.1, +8.6]"]
+def questions():
+    asked = ["Does Div beat ERM?", "Does pruning help ERM?"]
+    asked.append("Does Div make pruning help more? That is Div + Sel against ERM + Sel")
+    answers = ["Undecided. If it does, by less than the paper says."]
+    answers.append(
+        "Very likely. These seeds fall just short, and our other runs show it."
+    )
+    answers.append("Five seeds neither confirm nor refute it.")
+    lines = zip(asked, THEIR_GAINS, three_leads(), answers, strict=True)
+    return table(["question", "the paper", "ours", "our answer"], *lines)
+
+
+# What others published, and what we worked out from the authors' logs.
+THEIR_GAINS = ["+5.4", "+7.5", "+5.7"]
+THEIR_LEADS = ["+1.9 [+0.5, +3.2]", "+1.8 [-1.0, +4.5]", "+5.9 [+3.1, +8.6]"]
 THEIR_BIRDS = [83.4, 83.9, 85.7, 88.0]
-THEIR_WORDS = ["report 92.9 on a ResNet-50"]
+THEIR_WORDS = ["report 92.9 on a ResNet-50", "has 89.6 for ERM and 89.9 for Div"]
+THEIR_WORDS += [
+    "+13.2 [+1.8, +24.6] at Sel's epoch, and +8.7 [-9.5, +26.8] at the last"
+]
 
 PAGES = {
-    "README.md": [first_table, headlines],
-    "reproduce.md": [mini_table, mini_gains, mini_counts, rescue, deep, best, best_sel]
-    + [special, full, full_gains, weights],
-    "results.md": [quick, strong, strong_limits, complete],
-    "waterbirds.md": [birds_table, birds_gains, worst_groups],
+    "README.md": [first_table, sel_counts, questions, table_1],
+    "reproduce.md": [table_1, claims, welch, weights, full, jpeg, mini_table, stalls]
+    + [sel_by_method, rescue, deep, best_sel, centring, centred_counts, special]
+    + [special_full],
+    "editing.md": [confident],
+    "results.md": [worst_groups, quick, strong, strong_limits, complete],
+    "waterbirds.md": [birds_table, birds_gains],
 }
-FIGURE = r"\d ± \d|\d \[[+-]|(?<![\d.])\d\d\.\d(?![\d.])"
+FIGURE = r"\d \+/- \d|\d \[[+-]|(?<![\d.])\d\d\.\d(?![\d.])"
 
 
 @pytest.mark.parametrize(

@@ -97,16 +97,17 @@ def decode(path: Path, size: Size, crop: bool) -> tuple[Tensor, str]:
 
 
 def decoded(
-    label: str, files: Sequence[Path], size: Size, crop: bool
-) -> Iterator[list[Tensor | data.InputError]]:
-    """A few files at a time: each one's pixels in bytes, or what is wrong with it."""
+    label: str, files: Sequence[Path], size: Size, crop: bool, problems: list[str]
+) -> Iterator[dict[Path, Tensor]]:
+    """A few files at a time, with their pixels in bytes. Bad ones join `problems`."""
     remarks = defaultdict(list)
 
-    def one(file: Path) -> Tensor | data.InputError:
+    def one(file: Path) -> Tensor | None:
         try:
             pixels, remark = decode(file, size, crop)
         except data.InputError as error:
-            return error
+            problems.append(str(error))
+            return None
         remarks[remark].append(file)
         return pixels
 
@@ -116,8 +117,9 @@ def decoded(
         progress(label, len(files), "image") as bar,
     ):
         for start in range(0, len(files), 8):
-            chunk = list(pool.map(one, files[start : start + 8]))
-            yield chunk
+            chunk = files[start : start + 8]
+            pairs = zip(chunk, pool.map(one, chunk), strict=True)
+            yield {file: pixels for file, pixels in pairs if pixels is not None}
             bar.update(len(chunk))
     for remark in sorted(filter(None, remarks)):
         note(f"these images have {remark}: {some(sorted(remarks[remark]))}")
@@ -128,11 +130,10 @@ def sound(
 ) -> Iterator[Tensor]:
     """Batches of pixels, up to the first bad file. Then all bad ones are named."""
     problems: list[str] = []
-    for chunk in decoded(label, files, size, crop):
-        problems += [str(found) for found in chunk if not isinstance(found, Tensor)]
+    for chunk in decoded(label, files, size, crop, problems):
         if not problems:
-            yield torch.stack([found for found in chunk if isinstance(found, Tensor)])
-    refuse(f"{len(problems)} of the images cannot be used", problems)
+            yield torch.stack(list(chunk.values()))
+    refuse(f"{len(problems)} of the images cannot be used", sorted(problems))
 
 
 def load_image(path: str | Path, size: Size, crop: bool = False) -> Tensor:

@@ -90,8 +90,10 @@ def value_of(value: Any, what: str, where: str) -> int | str:
     raise data.InputError(f"{where}: the {what} must be {wanted}: {value!r:.60}")
 
 
-def items_of(source: Any, name: str, about: float = math.inf) -> Iterable[Any]:
-    """All of them or, spread over a source that has a length, `about` so many."""
+def items_of(
+    source: Any, name: str, about: float = math.inf
+) -> Iterable[tuple[int, Any]]:
+    """By number: all or, spread over a source that has a length, `about` so many."""
     if isinstance(source, DataLoader):
         raise data.InputError(f"{name} is a DataLoader: give its .dataset")
     indexed = hasattr(source, "__getitem__")
@@ -102,18 +104,14 @@ def items_of(source: Any, name: str, about: float = math.inf) -> Iterable[Any]:
         raise data.InputError(f"{name} must yield {wanted}")
     if indexed and hasattr(source, "__len__"):  # it need not raise at its end
         step = max(math.ceil(len(source) / about), 1)
-        return map(source.__getitem__, range(0, len(source), step))
-    return source
-
-
-def content(pixels: Tensor) -> bytes:
-    return hashlib.sha256(pixels.numpy().tobytes()).digest()
+        return ((i, source[i]) for i in range(0, len(source), step))
+    return enumerate(source)
 
 
 def refuse_random(train: Any, items: list[Item], size: images.Size | None) -> None:
-    known = {content(item.pixels) for item in items}
-    for item in itertools.islice(items_of(train, "train", READ_TWICE), READ_TWICE):
-        if content(pixels_of(item[0], "train", size)) not in known:
+    again = items_of(train, "train", READ_TWICE)
+    for i, item in itertools.islice(again, min(READ_TWICE, len(items))):
+        if not pixels_of(item[0], "train", size).equal(items[i].pixels):
             raise data.InputError(
                 "train gives other pixels each time, and we read each image only once: "
                 "its random transform would be frozen for all epochs. Take that out, "
@@ -125,7 +123,7 @@ def refuse_random(train: Any, items: list[Item], size: images.Size | None) -> No
 def read(source: Any, name: str, size: images.Size | None) -> list[Item]:
     found: list[Item] = []
     held = 0
-    for i, item in enumerate(items_of(source, name)):
+    for i, item in items_of(source, name):
         where = f"{name}[{i}]"
         if not isinstance(item, tuple | list) or len(item) not in (2, 3):
             wanted = "(image, label) or (image, label, attribute)"
@@ -284,6 +282,7 @@ def dataset_of(
         return split
 
     splits = {split: stacked(items) for split, items in parts.items()}
-    warnings = leaks(entries, (content(x) for y in splits.values() for x in y.inputs))
+    contents = (x.numpy().tobytes() for split in splits.values() for x in split.inputs)
+    warnings = leaks(entries, (hashlib.sha256(x).digest() for x in contents))
     source = f"{name} ({len(every):,} images in memory)"
     return OwnDataset(source, class_names, value_names, **splits, warnings=warnings)

@@ -150,8 +150,9 @@ class Folder:
         stored = self.results.get("config", {})
         choice = {x: stored[x] for x in ("select_by", "labels") if x in stored}
         classes = len(self.images.first.classes)
-        seeds = self.config.each_seed if self.wanted else []
-        configs = [replace(self.config, seed=seed, **choice) for seed in seeds]
+        configs = [
+            replace(self.config, seed=x, **choice) for x in self.config.each_seed
+        ]
         return [job for config in configs for job in methods(config, self.own, classes)]
 
     def finished(self, job: Method) -> bool:
@@ -160,7 +161,8 @@ class Folder:
 
     def open(self, reuse: bool) -> None:
         """Keep what may be reused, and set the rest aside. Hold the lock for this."""
-        out, jobs = self.out, self.jobs()
+        out = self.out
+        jobs = self.jobs() if self.wanted else []
         stored = store.stored(out)
         needed = list(store.REPORTS)
         for job in jobs:

@@ -110,7 +110,7 @@ class Images:
         self.in_memory = given is not None
         self.collage = not given and config.dataset in data.COLLAGES
         self.lock = threading.RLock()
-        self.digests: dict[tuple[float, int] | None, str] = {}
+        self.digests: dict[object, str] = {}
         load = functools.partial(
             datasets.load,
             config.dataset,

@@ -53,18 +53,19 @@ def lacking(folders: list[Folder]) -> tuple[list[Job], int]:
         for method in folder.jobs():
             wanted.setdefault(method.identity(), Job(method, [])).folders.append(folder)
     jobs = []
-    for job in wanted.values():
-        key = job.method.key
-        having = [folder for folder in job.folders if folder.finished(job.method)]
-        if not having:
-            jobs.append(job)
-            continue
-        for folder in set(job.folders) - set(having):
-            folder.add(
-                find_run(having[0].results, *key), model_file(having[0].out, *key)
-            )
+    reused = 0
+    for method, places in wanted.values():
+        having = [x for x in places if x.finished(method)]
+        without = [x for x in places if x.wanted and x not in having]
+        if having:
+            reused += 1
+            run = find_run(having[0].results, *method.key)
+            for folder in without:
+                folder.add(run, model_file(having[0].out, *method.key))
+        elif without:
+            jobs.append(Job(method, without))
     jobs.sort(key=lambda job: job.method.config.seed)  # a seed's jobs share their data
-    return jobs, len(wanted) - len(jobs)
+    return jobs, reused
 
 
 def train(folders: list[Folder]) -> None:

@@ -129,7 +129,7 @@ def folders_for(
     if "batch_size" in grid and len(epochs) > 1 and not {"epochs", "preset"} & {*grid}:
         problem = "On these few images, each batch size would get other epochs"
         raise data.InputError(f"{problem}: give --epochs")
-    models = {job.identity() for folder in folders for job in folder.jobs()}
+    models = {job.identity() for x in folders if x.wanted for job in x.jobs()}
     print(
         f"The sweep has {len(cells)} cells and {len(models)} models.", file=sys.stderr
     )

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+import diversevit as dv
 from diversevit import CORRELATION, Recipe, ViTConfig, data
 
 Settings = dict[str, Any]  # some of Config's fields, by name
@@ -108,7 +109,7 @@ class Config(Recipe, ViTConfig):
 
     def shape(self) -> ViTConfig:
         """The model, but for what is taken from the images."""
-        return ViTConfig(**{name: getattr(self, name) for name in MODEL})
+        return dv.ViTConfig(**{name: getattr(self, name) for name in MODEL})
 
     def settings(self) -> Settings:
         return {name: getattr(self, name) for name in OPTIONS}

@@ -1,6 +1,10 @@
 """The docs' programs run as they are printed, and do what the docs say."""
 
+import ast
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -39,6 +43,32 @@ def test_an_idea_gets_its_sweep(capsys):
     exec(shortened(example("own-ideas.md", "def mine"), "seeds=5", tiny), names)
     assert (names["found"].out / "sweep.png").exists()
     assert re.search(r"\n +mine \+ Sel +\d", capsys.readouterr().out)
+
+
+def recipe_on_the_two_files(containing, old="", new=""):
+    """What a recipe of docs/editing.md prints beside a bare copy of them."""
+    for name in ("diversevit.py", "data.py"):
+        shutil.copy(ROOT / name, name)
+    code = shortened(example("editing.md", containing), old, new)
+    return subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_the_recipe_for_centred_pruning_changes_sels_row():
+    short = "table_1(epochs=1, tuned_lr=0, dim=16)"
+    printed = recipe_on_the_two_files("def centred", "table_1()", short)
+    zeroed, centred = map(ast.literal_eval, re.findall("{.*?}", printed))
+    assert zeroed.keys() == centred.keys() and zeroed != centred
+
+
+def test_the_recipe_for_a_rule_without_labels_is_paired_with_sel():
+    short = "seeds=2, epochs=1, dim=8, depth=1, tuned_lr=0, batch_size=500"
+    printed = recipe_on_the_two_files("def most_confident", "seeds=5", short)
+    assert re.search(r"\nDiv against Sel: [+-][\d.]+ \d of 2\n", printed)
+
+
+def test_the_recipe_for_tokens_learns_more_than_the_shortcut():
+    whole, sel = re.findall(r"[\d.]+", recipe_on_the_two_files("nn.Embedding"))
+    assert float(whole) > 65 and float(sel) > 65
 
 
 def test_batch_has_the_fields_that_the_manual_lists():

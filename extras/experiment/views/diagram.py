@@ -7,6 +7,8 @@ from matplotlib.patches import Rectangle
 
 from diversevit import data
 
+BOX = {"boxstyle": "round,pad=0.5", "fc": "white", "lw": 2}
+
 
 def draw_method() -> Figure:
     """Two heads' gradients at a token, the right angle of Eq. 6, and the pruning."""
@@ -14,10 +16,8 @@ def draw_method() -> Figure:
     axis = figure.add_axes((0, 0, 1, 1), xlim=(0, 110), ylim=(0, 38))
     axis.axis("off")
 
-    def say(
-        x: float, y: float, words: str, colour: str = "black", **style: Any
-    ) -> None:
-        axis.text(x, y, words, color=colour, ha="center", va="center", size=11, **style)
+    def say(x: float, y: float, words: str, **style: Any) -> None:
+        axis.text(x, y, words, ha="center", va="center", size=11, **style)
 
     def arrow(start: Any, end: Any, colour: str, **style: Any) -> None:
         axis.annotate(
@@ -36,7 +36,7 @@ def draw_method() -> Figure:
     axis.add_patch(Rectangle((8.7, 16.7), 3.3, 3.3, fill=False, ec="goldenrod", lw=3))
     say(7, 31.5, "shortcut")
     say(7, 8.3, "real cue")
-    say(19.5, 18.6, "one token", "darkgoldenrod")
+    say(19.5, 18.6, "one token", color="darkgoldenrod")
 
     say(63, 36, "2  Train: turn the arrows apart", weight="bold")
     say(
@@ -56,17 +56,12 @@ def draw_method() -> Figure:
     say(96.5, 3, "Keep the head that does best\nwhere the shortcut fails.")
     for name, y, colour in (("head 0", 25, "C4"), ("head 1", 13, "C2")):
         for x in (24, 89):
-            say(
-                x,
-                y,
-                name,
-                bbox=dict(boxstyle="round,pad=0.5", fc="white", ec=colour, lw=2),
-            )
+            say(x, y, name, bbox=BOX | {"ec": colour})
         arrow((35, 17.8 + y / 16), (28, y), colour, lw=2, ls="--")
         arrow((20, y), (12.3, 17.2 + y / 16), colour, lw=2, ls="--")
         arrow((93, y), (100, 17.8 + y / 16), colour, lw=2)
     for x in (39, 104):
-        say(x, 19, "answer", bbox=dict(boxstyle="round,pad=0.5", fc="white", lw=2))
+        say(x, 19, "answer", bbox=BOX)
     axis.plot(96.3, 22.4, "x", color="C3", markersize=18, markeredgewidth=4, zorder=4)
     axis.vlines([44.5, 82.5], 1, 37, color="0.85")
     return figure

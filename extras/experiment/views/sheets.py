@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 import diversevit as dv
 from diversevit import data
@@ -99,13 +98,9 @@ def predict(model_path: Path, folder: Path, path: Path, config: Config) -> str:
         model.trunk.register_forward_hook(lambda _, __, tokens: tokens.half().float())
 
     rows: list[dict[str, object]] = []
-    problems = []
-    names = iter(found)
+    problems: list[str] = []
     size = model.config.image_size
-    for chunk in images.decoded("Classifying", found, size, model.crop):
-        pairs = zip(chunk, names, strict=False)
-        read = {file: pixels for pixels, file in pairs if isinstance(pixels, Tensor)}
-        problems += [str(error) for error in chunk if not isinstance(error, Tensor)]
+    for read in images.decoded("Classifying", found, size, model.crop, problems):
         if not read:
             continue
         pixels = torch.stack(list(read.values()))
@@ -120,5 +115,5 @@ def predict(model_path: Path, folder: Path, path: Path, config: Config) -> str:
     files.refuse_existing(path)  # again, since classifying can take long
     write(path, rows)
     done = f"Wrote {path}, with {len(rows):,} images"
-    refuse(f"{done}. These could not be read", problems)
+    refuse(f"{done}. These could not be read", sorted(problems))
     return done

@@ -202,7 +202,7 @@ def legend(results: Results) -> list[str]:
     notes = [meanings[key] for key in columns(results)]
     by = "accuracy" if config["select_by"] == "mean" else "worst-group accuracy"
     notes.append(
-        f"Sel keeps what `select_heads` chooses: by the paper's rule, the one head "
+        f"Sel keeps what select_heads chooses: by the paper's rule, the one head "
         f"with the best {by} on validation images."
     )
     seeds = len(seeds_of(results))

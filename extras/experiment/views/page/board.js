@@ -20,8 +20,9 @@ function drawLead({ run }, head) {
     const [before, after] = [range(run.H), without(run, head)].map((x) => scoresOf(run, x));
     const moves = (key) => `from ${percent(before[key])} to ${percent(after[key])}`;
     const why = readings(run)[head].kind === "shortcut" ? ", which reads the shortcut" : "";
+    const group = hasShortcut(run.images) ? "group (the hardest pairing of class and shortcut)" : "class";
     words[0] = el("b", {}, `Try it: switch off head ${head}${why}. `);
-    words.push(`In ${run.title}, the worst ${groupWord(run.images)} then goes ${moves("worst")}, `);
+    words.push(`In ${run.title}, the worst ${group} then goes ${moves("worst")}, `);
     words.push(`and the accuracy ${moves("val")}. `);
   }
   const limited = !run.tail && run.sets.filter((key) => key !== "factors").length < 2 ** run.H - 1;
@@ -153,7 +154,6 @@ function drawScores({ run }, answers) {
   fill(
     "score-notes",
     runsOf(run.seed).filter(baseline).map(beside),
-    hasShortcut(images) && "A group is a class with one value of the shortcut. ",
     hasShortcut(images) && "In the accuracy, a class's groups weigh the same. ",
     answers.ties > 0 &&
       `Rounding decides ${count(answers.ties, "image")}, so Python may differ there.`,

@@ -60,7 +60,7 @@ function drawIntroduction() {
     "introduction",
     `A model should name each image's class, ${some(images.classes)}`,
     hasShortcut(images)
-      ? [", but in training a ", el("b", {}, "shortcut"), `, ${some(images.attributes)}, gave it away. `]
+      ? [", but in training a ", el("b", {}, "shortcut"), `, ${some(images.attributes)}, mostly gave it away. `]
       : ". No shortcut was named, so this page cannot tell which heads read one. ",
     results && !content.scored && `It was trained as ${methods}. `,
     `Its last layer has ${count(H, "part")}, called `,
@@ -83,7 +83,7 @@ function drawResults() {
     fill(
       "recommendation",
       el("h2", {}, `To export: ★ ${name}`),
-      el("p", {}, "Of the models that fitted their training images, it has the best validation score."),
+      el("p", {}, "Of the usable rows, it has the best validation score."),
       doubts.map((text) => el("p", {}, text)),
       el("button", { id: "try", click: showRecommended }, "Show this choice"),
     );
