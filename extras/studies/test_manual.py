@@ -293,8 +293,8 @@ def full():
 def jpeg():
     div, warm = [in_full(x, paper.SEL, "paper-jpeg") for x in ("Div", "ERM + warm-up")]
     return (
-        "The study `paper-jpeg` has five more seeds on a JPEG copy of the images, where "
-        f"Div's lead over the warm-up is {lead(div, warm)} with Sel."
+        "The study `paper-jpeg` has five more seeds on a JPEG copy of the images, "
+        f"where Div's lead over the warm-up is {lead(div, warm)} with Sel."
     )
 
 
