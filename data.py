@@ -519,7 +519,7 @@ def draw_runs(runs: dict[str, list[Run]]) -> Figure:
             axis.plot(epochs, column(run.history, key), style, label=method)
         axis.set(title=titles[key], xlabel="epoch")
         axis.locator_params("x", integer=True)
-    axis.legend()
+    below.axes[0].legend()
     return figure
 
 

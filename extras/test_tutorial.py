@@ -166,8 +166,7 @@ def test_the_stored_outputs_show_the_three_lessons(stored):
     table = table_in(printed(cell_with(stored, "data.table(")))
     erm, div, tuned = (table[name] for name in ("ERM", "Div", "ERM, tuned"))
     assert all(
-        same > 89 and ood < 80 and worst < 60
-        for same, ood, worst in (erm, div, tuned)
+        same > 89 and ood < 80 and worst < 60 for same, ood, worst in (erm, div, tuned)
     )
     assert all(table[f"{x} + Sel"][0] < table[x][0] for x in ("Div", "ERM, tuned"))
     assert table["Div + Sel"][1] > div[1] + 3

@@ -17,7 +17,7 @@ from diversevit import data
 from .files import text_digest
 
 # Of the two files. If you change them for good, a failing test gives the new one.
-DIGEST = "0f769d0790c35ba7"
+DIGEST = "e7826f5f166e25f2"
 HERE = Path(__file__).parent
 # The tool's own classes build on these, as they were when it was imported.
 BASES: list[type] = [dv.Block, dv.Trunk, dv.ViT, dv.Recipe, dv.ViTConfig]

@@ -150,8 +150,8 @@ def best_sel():
         at_best("shapes", x, "head") for x in ("div", "erm", "erm-warmup")
     ]
     return (
-        f"With Sel on `shapes` it does lead ERM, by {lead(div, erm)}, "
-        f"but the warm-up only by {lead(div, warm)}."
+        f"With Sel on `shapes` it does lead ERM, by {lead(div, erm)}. "
+        f"Its lead over the warm-up is then {lead(div, warm)}."
     )
 
 
@@ -257,18 +257,17 @@ def claims():
 def welch():
     """Ours minus the logs', which are other seeds. t is as in `data.margin`."""
 
-    def gap(method, name):
+    def gap(method, middle, deviation):
         ours = list(published(method, paper.SEL).values())
-        middle, deviation = map(float, data.PUBLISHED[name][-1].split("+/-"))
         parts = variance(ours) / 5, deviation**2 / 10
         freedom = sum(parts) ** 2 / (parts[0] ** 2 / 4 + parts[1] ** 2 / 9)
         t = np.polyval([1.589, 2.556, 2.823, 2.372, 1.960], 1 / freedom)
         gap, half = fmean(ours) - middle, t * sum(parts) ** 0.5
-        return f"{gap:+.0f} [{gap - half:+.0f}, {gap + half:+.0f}]"
+        return f"{gap:+.1f} [{gap - half:+.1f}, {gap + half:+.1f}]"
 
     return (
-        f"With Sel, ours minus theirs is {gap('erm', 'ERM + Sel')} for ERM and "
-        f"{gap('div', 'Div + Sel')} for Div, by Welch's intervals."
+        f"With Sel, ours minus theirs is {gap('erm', 64.488, 3.177)} for ERM and "
+        f"{gap('div', 70.356, 1.761)} for Div, by Welch's intervals."
     )
 
 

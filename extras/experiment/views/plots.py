@@ -38,5 +38,5 @@ def draw_report(results: Results) -> Figure:
     figure.set_figwidth(max(11, 0.6 * len(cues) * len(runs), figure.get_figwidth()))
     figure.subfigs[1].set_visible(bool(history))
     about = f"{results['data']['source']}, seed {seed}, on validation images"
-    figure.suptitle(f"{about}. Heads are of the last epoch. A * marks what is ours")
+    figure.suptitle(f"{about}\nHeads are of the last epoch. A * marks what is ours")
     return figure
