@@ -172,8 +172,8 @@ def test_galleries_sort_the_images_by_what_changed(visit):
     )
     answers = dv.predict(model, dataset.val, [0, 2]).argmax(dim=1).tolist()
     kinds = {
-        "Now right": ~before & now,
-        "Now wrong": before & ~now,
+        "Newly right": ~before & now,
+        "Newly wrong": before & ~now,
         "Still wrong": ~before & ~now,
     }
     galleries = tab.locator("#galleries section").all()

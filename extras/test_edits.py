@@ -330,6 +330,26 @@ def test_the_manual_adds_a_collage(tmp_path, capsys):
     )
 
 
+def test_a_method_with_a_recipe_of_its_own_and_a_new_column_reach_the_command(tmp_path):
+    found = '    found = {"ERM": erm, "Div": recipe}'
+    modern = '\n    found["Modern"] = replace(QUICK_RECIPE, seed=recipe.seed, epochs=1)'
+    ood = '        row["ood"] = self.test.accuracy(logits)'
+    column = [('"worst group"}', '"worst group", "mine": "Mine"}')]
+    column.append((ood, f'{ood}\n        row["mine"] = 12.5'))
+    with edited(tmp_path, (found, found + modern), *column) as dv:
+        printed = cells(dv.table(dv.run(dv.configure(seeds=1, out="out", **SMALL))))
+    assert printed["Modern"][0] == "0.002" and printed["Modern"][4] == "12.5"
+    assert ",Mine," in (tmp_path / "out/results.csv").read_text("utf-8")
+
+
+def test_a_fit_that_needs_an_epoch_is_named_when_it_must_score_without(tmp_path):
+    with edited(tmp_path, *EARLY_STOP) as dv:
+        without_reports(dv)
+        dv.main(flags(out="out", seeds=1, **SMALL))
+        with pytest.raises(SystemExit, match="no epoch left, and yours then says"):
+            dv.main(flags(out="out", select_by="worst-group"))
+
+
 def test_a_setting_may_be_none(tmp_path):
     line = "    lam: float = 0.1"
     added = f"    clip: float | None = None\n    label: str | None = 'a'\n{line}"

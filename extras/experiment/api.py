@@ -101,9 +101,10 @@ def sweep(
     with threads.kept_generators(devices.pick(config.device)):
         empty, given = grids.folders_for(config, grid, losses or {}, dataset, resume)
         with opened(list(given), reuse):
-            grids.begin(empty)
-            train(list(given))
-            held = {x: x.results for x in given if x.results["runs"] or x.wanted}
+            folders = [folder for folder in given if "config" in folder.results]
+            grids.begin(empty, folders)
+            train(folders)
+            held = {folder: folder.results for folder in folders}
             whole = sweeps.gathered(empty, held, given)
             grids.store_sweep(whole)
             sheets.write(whole.out / "results.csv", sheets.rows_of_sweep(whole))

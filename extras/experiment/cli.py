@@ -20,7 +20,7 @@ from .views import export, look, plots, reports, sheets
 EXPORTING = {"export", "method", "rule"}
 # The flags that say nothing of what is to be trained.
 NO_TRAINING = MACHINE | LOOKING | EXPORTING | {"dataset", "seed", "seeds"}
-NO_TRAINING |= {"plain", "bfloat16"}
+NO_TRAINING |= {"plain", "bfloat16", "best_epoch"}
 SCORING = MACHINE | LOOKING | {"seed", "plain"}
 SCORING |= {"model", "dataset", "correlation"}
 CHOICE = (
@@ -78,15 +78,16 @@ def names_a_recipe(flags: Settings) -> bool:
 
 
 def with_sweep(flags: Settings, settings: Settings, held: sweep.Sweep | None) -> None:
-    where = "to a sweep: give a cell's folder as --out"
+    where = "to a sweep: give --sweep, or a cell's folder as --out"
     only(flags, {*OPTIONS, "sweep"}, where)
     if held and ("sweep" not in flags or not names_a_recipe(flags)):
         if "sweep" not in flags or (held.records and flags.keys() & LOOKING):
             only(flags, NO_TRAINING - LOOKING | {"sweep", "rules"}, where)
             print(api.table(held, flags.get("rules", "")))
-            print(f"\nNothing was trained: these are all of {held.out}'s models.")
+            print("\nNothing was trained: this is the sweep as it was last finished.")
             return
-        if "dataset" not in flags:
+        own = Path(configure(**held.recipe).dataset).name
+        if Path(flags.get("dataset", own)).name == own:
             settings = held.recipe | settings
     names = [name for name, _ in flags["sweep"]]
     for name in names:
@@ -139,18 +140,14 @@ def trains(flags: Settings, config: Config) -> bool:
     if looking != ("dataset" in flags):
         return not looking
     stored = store.stored(path(config.out))
-    if not stored or repeats(stored, config):
+    if not stored:
+        return True
+    same = "model" not in stored and stored["config"]["dataset"] == config.dataset
+    if same and not other_settings(stored, Folder.of(config, {}).config.settings()):
         return True
     if looking:
         return False
     raise data.InputError(f"{config.out} holds a run of other settings. {CHOICE}")
-
-
-def repeats(stored: store.Results, config: Config) -> bool:
-    """Whether these are the settings that trained the folder."""
-    if "model" in stored or stored["config"]["dataset"] != config.dataset:
-        return False
-    return not other_settings(stored, Folder.of(config, {}).config.settings())
 
 
 def samples(argv: Sequence[str] | None = None) -> None:

@@ -150,7 +150,7 @@ def best_sel():
         at_best("shapes", x, "head") for x in ("div", "erm", "erm-warmup")
     ]
     return (
-        f"With Sel on `shapes` it does lead ERM, by {lead(div, erm)}. "
+        f"That is over ERM with Sel on `shapes`, by {lead(div, erm)}. "
         f"Its lead over the warm-up is then {lead(div, warm)}."
     )
 
@@ -173,19 +173,25 @@ def centring():
 
 
 def centred_counts():
-    def count(way):
-        lost = idle = models = 0
-        for cell in centred.CELLS.values():
-            whole, pruned = values("centred", cell), values("centred", cell, way)
-            lost += sum(pruned[seed] < whole[seed] for seed in whole)
-            idle += sum(values("centred", cell, way, "idle").values())
-            models += len(whole)
-        return lost, idle, models
+    div, tuned = [Cell(mini.ON_SHAPES, x) for x in ("div", "erm-tuned")]
 
-    (lost, idle, models), (lost_now, idle_now, _) = count("head"), count("centred")
+    def lost(way):
+        pairs = [
+            (values("centred", x), values("centred", x, way)) for x in (div, tuned)
+        ]
+        return sum(
+            pruned[seed] < whole[seed] for whole, pruned in pairs for seed in whole
+        )
+
+    def idle(cell):
+        ways = ("head", "centred")
+        before, after = [sum(values("centred", cell, x, "idle").values()) for x in ways]
+        return f"from {before} to {after}"
+
     return (
-        f"Of these {models} models, Sel loses to all heads in {lost} with zeroing, and "
-        f"in {lost_now} with centring. Their idle heads go from {idle} to {idle_now}."
+        "Of the 40 models on `shapes`, Sel does worse than no pruning in "
+        f"{lost('head')} with zeroing, and in {lost('centred')} with centring. "
+        f"Div's idle heads there go {idle(div)}, and the control's {idle(tuned)}."
     )
 
 
@@ -216,7 +222,7 @@ def confident():
     ]
     misled = sum(shortcut[seed] > whole[seed] for seed in whole)
     return (
-        f"In the 20 seeds on `shapes` of the study `centred`, its lead over Sel is "
+        "In the 20 seeds on `shapes` of the study `centred`, the difference is "
         f"{gains[0]} for Div, and {gains[1]} for the control. For Div it picks a head "
         f"that follows the shortcut more than the label in {misled} seeds."
     )
@@ -289,11 +295,19 @@ def full():
     return table(["five seeds", "all heads", "Div's lead", "Sel", "Div's lead"], *lines)
 
 
+def pruning_at_one_rate():
+    sel, whole = [in_full("ERM", way, "paper") for way in (paper.SEL, paper.ALL)]
+    return f"Sel adds {lead(sel, whole)} to ERM."
+
+
 def jpeg():
-    div, warm = [in_full(x, paper.SEL, "paper-jpeg") for x in ("Div", "ERM + warm-up")]
+    def over(name, way):
+        return lead(in_full("Div", way, "paper-jpeg"), in_full(name, way, "paper-jpeg"))
+
     return (
-        "The study `paper-jpeg` has five more seeds on a JPEG copy of the images, "
-        f"where Div's lead over the warm-up is {lead(div, warm)} with Sel."
+        "In five more seeds on a JPEG copy of the images (`paper-jpeg`, which cannot "
+        f"be trained anew), Div leads ERM by {over('ERM', paper.ALL)} with all heads, "
+        f"and the warm-up by {over('ERM + warm-up', paper.SEL)} with Sel."
     )
 
 
@@ -390,8 +404,7 @@ def birds_gains():
 def worst_groups():
     rules = {"all heads": "all", "Sel": "head"}
     rules |= {f"`{x}`": x for x in ("subset", "few", "blind")}
-    rules |= {f"`factors`, on {n} labels": f"factors_{n}" for n in (16, 64)}
-    rules |= {"`factors`, on all labels": "factors", "DFR, on all labels": "dfr"}
+    rules |= {"`factors`": "factors", "DFR": "dfr"}
     lines = []
     for name, way in rules.items():
         real = values("quick", Cell(catalogue.REAL, "erm", way), figure="worst_group")
@@ -407,6 +420,8 @@ def first_table():
     for run in sorted(runs_of("first-command"), key=lambda run: run["seed"]):
         runs[TITLES[run["method"]]].append(run)
     lrs = {name: own[0]["rate"] for name, own in runs.items()}
+    for run in sum(runs.values(), []):  # the others are the tool's, and not printed
+        run["rows"] = {way: run["rows"][way] for way in ("all", "head")}
     rows = {name: [SimpleNamespace(**x) for x in own] for name, own in runs.items()}
     return data.table(rows, lrs).split("\n\n")[0]
 
@@ -420,12 +435,12 @@ def sel_counts():
 
 def questions():
     asked = ["Does Div beat ERM?", "Does pruning help ERM?"]
-    asked.append("Does Div make pruning help more? That is Div + Sel against ERM + Sel")
-    answers = ["Undecided. If it does, by less than the paper says."]
-    answers.append(
-        "Very likely. These seeds fall just short, and our other runs show it."
-    )
-    answers.append("Five seeds neither confirm nor refute it.")
+    asked.append("Does Div make pruning help more? (Div + Sel against ERM + Sel)")
+    answers = [
+        "Our seeds cannot tell. The authors' logs show a smaller gain.",
+        "Probably. This interval just includes 0. With ERM at Div's rate, it is clear.",
+        "Our seeds neither confirm nor refute it. The authors' logs show it.",
+    ]
     lines = zip(asked, THEIR_GAINS, three_leads(), answers, strict=True)
     return table(["question", "the paper", "ours", "our answer"], *lines)
 
@@ -443,7 +458,7 @@ PAGES = {
     "README.md": [first_table, sel_counts, questions, table_1],
     "reproduce.md": [table_1, claims, welch, weights, full, jpeg, mini_table, stalls]
     + [sel_by_method, rescue, deep, best_sel, centring, centred_counts, special]
-    + [special_full],
+    + [special_full, pruning_at_one_rate],
     "editing.md": [confident],
     "results.md": [worst_groups, quick, strong, strong_limits, complete],
     "waterbirds.md": [birds_table, birds_gains],

@@ -95,10 +95,7 @@ def can_replay(model: ViT, split: data.Split) -> bool:
     own = Outputs(model, split, replays=False)
     sets = [None, *([i] for i in range(own.H))]
     try:
-        replayed = list(map(Outputs(model, split, replays=True), sets))
+        replayed = Outputs(model, split, replays=True)
+        return all(replayed(keep).allclose(own(keep), 1e-4, 1e-4) for keep in sets)
     except (AttributeError, LookupError, RuntimeError, TypeError):  # after an edit
         return False
-    return all(
-        logits.shape == own(keep).shape and logits.allclose(own(keep), 1e-4, 1e-4)
-        for keep, logits in zip(sets, replayed, strict=True)
-    )

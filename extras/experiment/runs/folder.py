@@ -26,6 +26,7 @@ from .store import Results, Run, find_run, model_file, partial_file
 # What a later command asks of these leaves the folder's own as they are.
 FIRST_GIVEN = ("select_by", "labels", "rules", "device", "jobs", "threads")
 PLAN = ("seed", "seeds", "loss", "ceiling")  # and of these, unless it trains something
+MIXED = "MIXED: some models of your loss are older, and it may have changed since."
 
 
 def other_settings(results: Results, settings: Settings) -> list[str]:
@@ -178,7 +179,9 @@ class Folder:
             if why:
                 store.set_aside(out, stored, why)
             else:
-                kept |= self.without_own(stored)
+                kept |= stored
+                kept["runs"] = self.without_own(stored, jobs)
+                warnings += self.mixed(kept)
                 classes = stored["data"]["classes"]
                 self.images.first = datasets.in_order(self.images.first, classes)
 
@@ -256,14 +259,20 @@ class Folder:
                 runs.append(dict(seed=int(match[1]), method=match[2], made_with=made))
         return runs
 
-    def without_own(self, stored: Results) -> Results:
-        """A penalty of the user's own may have changed, so it always trains anew."""
-        own = [run for run in stored["runs"] if run["method"] in self.own]
-        names = [model_file(self.out, run["seed"], run["method"]).name for run in own]
+    def without_own(self, stored: Results, jobs: list[Method]) -> list[Run]:
+        """A penalty of the user's own may have changed, so its jobs train anew."""
+        own = [find_run(stored, *job.key) for job in jobs if job.own]
+        names = [model_file(self.out, x["seed"], x["method"]).name for x in own if x]
         if names:
             why = "A penalty of your own may have changed"
             store.set_aside(self.out, stored, why, only=names)
-        return stored | {"runs": [run for run in stored["runs"] if run not in own]}
+        return [run for run in stored["runs"] if run not in own]
+
+    def mixed(self, kept: Results) -> list[str]:
+        """A warning that lasts until all of a penalty's models are trained anew."""
+        if self.own:
+            return [MIXED] if self.own.keys() & store.methods_of(kept) else []
+        return [text for text in kept["warnings"] if text == MIXED]
 
     def add(self, run: Run, source: Path) -> None:
         """Record a finished model, whose file is here or at `source`."""

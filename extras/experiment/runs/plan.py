@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -55,8 +55,8 @@ def methods(config: Config, own: Penalties, classes: int = 2) -> list[Method]:
                 f"Two methods would be stored as {name!r}: rename one"
             )
         if name != "div" or "eq6" in config.losses:
-            found.append(Method(name, title, cast(Config, recipe)))
-    erm = found[0].config
+            found.append(Method(name, title, replace(config, **vars(recipe))))
+    erm = replace(found[0].config, lam=0)
 
     for name in config.losses:
         if name == "warm-up":

@@ -33,5 +33,9 @@ def scored_anew(scores: Scores, config: Config, dataset: data.Dataset) -> Run:
     """A trained model goes through `fit` too, with no epoch left."""
     model = scores.model
     recipe = replace(config, epochs=1, best_epoch=False)
-    run = dv.fit(scores.dataset, model, recipe, dv.device_of(model), history=[{}])
+    try:
+        run = dv.fit(scores.dataset, model, recipe, dv.device_of(model), history=[{}])
+    except (AttributeError, LookupError, NameError) as error:
+        problem = "To score a stored model, `fit` is called with no epoch left"
+        raise data.InputError(f"{problem}, and yours then says: {error}") from error
     return scored(run, scores, config, dataset)

@@ -51,7 +51,6 @@ class Run(TypedDict, total=False):
 
     method: str
     seed: int
-    lam: float
     rate: float
     seconds: float
     device: str

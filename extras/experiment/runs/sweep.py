@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +13,16 @@ from diversevit import data
 
 from .. import files
 from ..inputs.labels import rank
-from ..settings.config import FREE, MACHINE, Config, Settings, from_stored
+from ..settings.config import (
+    FREE,
+    LAMBDAS,
+    MACHINE,
+    OPTIONS,
+    Config,
+    Settings,
+    flag,
+    from_stored,
+)
 from ..settings.presets import configure, word
 from . import store, upgrades
 from .describe import described
@@ -107,6 +115,8 @@ def folders_for(
     else:
         store.refuse_others(out, FILES, own=[])
 
+    if "preset" in grid:  # which would otherwise choose it for each cell
+        asked.setdefault("dataset", config.dataset)
     cells: dict[str, Settings] = {}
     for values in wanted:
         name = folder_name(configure(**asked | values), grid)
@@ -125,15 +135,12 @@ def folders_for(
         unsaid = IDLE | {"seed", "seeds"}
         folders[folder] = {x: y for x, y in cell.asked().items() if x not in unsaid}
 
-    epochs = {folder.config.epochs for folder in folders if folder.wanted}
-    if "batch_size" in grid and len(epochs) > 1 and not {"epochs", "preset"} & {*grid}:
-        problem = "On these few images, each batch size would get other epochs"
-        raise data.InputError(f"{problem}: give --epochs")
-    models = {job.identity() for x in folders if x.wanted for job in x.jobs()}
-    print(
-        f"The sweep has {len(cells)} cells and {len(models)} models.", file=sys.stderr
-    )
     first = next(iter(folders))
+    if not {"preset", "dataset", "backbone"} & {*grid}:  # which bring other settings
+        for name in OPTIONS.keys() - FREE - {*grid, *LAMBDAS.values()}:
+            if len({getattr(folder.config, name) for folder in folders}) > 1:
+                problem = f"The cells of {out} would also differ in {name}"
+                raise data.InputError(f"{problem}: give {flag(name)}, or another --out")
     given = asked | described(first.config, first.images)["paths"]
     recipe = {x: y for x, y in given.items() if x not in {*grid, *IDLE - {"data"}}}
     return Sweep(out, list(grid), recipe), folders
@@ -200,8 +207,16 @@ def store_sweep(found: Sweep) -> None:
     write(file, found)
 
 
-def begin(found: Sweep) -> None:
-    """Store the recipe before any training, so that it outlives a stop."""
+def begin(found: Sweep, folders: list[Folder]) -> None:
+    """Store the recipe before any training, so that it outlives a stop.
+
+    Every cell chooses heads as one that has models did.
+    """
+    trained = max(folders, key=lambda folder: len(folder.results["runs"]))
+    choice = {x: trained.results["config"][x] for x in ("select_by", "labels")}
+    for folder in folders:
+        folder.results["config"] |= choice
+    found.recipe |= choice
 
     def fixed(sweep: Sweep) -> str:
         recipe = {x: y for x, y in sweep.recipe.items() if x not in FREE - {"dataset"}}

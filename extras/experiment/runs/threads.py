@@ -32,16 +32,13 @@ def seed_all(seed: int, device: torch.device) -> None:
 def kept_generators(device: torch.device) -> Iterator[None]:
     """Afterwards, the caller's random numbers go on as if nothing had happened."""
     python, numpy = random.getstate(), np.random.get_state()
-    module = None if device.type == "cpu" else torch.get_device_module(device)
-    state = module and module.get_rng_state(device)
+    devices = [] if device.type == "cpu" else [device]
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices, device_type=device.type):
             yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-        if module:
-            module.set_rng_state(state, device)
 
 
 @data.kept_threads()

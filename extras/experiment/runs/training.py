@@ -132,9 +132,9 @@ class Training:
         optimizer.load_state_dict(
             optimizer.state_dict() | {"state": saved["optimizer"]}
         )
-        # For `early`, 0.1 took every k-th image.
-        if "drawn" not in history[0] and len(self.seen) < len(self.dataset.train):
-            del history[0]["early"]
+        # Up to 0.2, `early` may be of other images.
+        if not self.made_with and len(self.seen) < len(self.dataset.train):
+            history[0].pop("early", None)
         return history
 
     def loss(self, cleanup: ExitStack) -> losses.Objective | None:
@@ -171,10 +171,7 @@ class Training:
             model(sample.batch(slice(None)).to(self.device), seen=seen)
         epoch["rank"] = effective_rank(seen["x"])
         if len(history) == 1:
-            epoch |= {
-                "early": dv.predict(model, self.seen).argmax(dim=1),
-                "drawn": True,
-            }
+            epoch["early"] = dv.predict(model, self.seen).argmax(dim=1)
         epoch["seconds"] = time.perf_counter() - self.began
 
     def save(self, model: ViT, history: dv.History) -> None:
@@ -250,7 +247,6 @@ class Training:
         passing = ("early", "drawn", "best")
         return record | {
             "method": self.method.name,
-            "lam": config.lam,
             "rate": config.lr,
             "settings": settings | {x: getattr(model.config, x) for x in MODEL},
             "device": str(dv.device_of(model)),

@@ -26,7 +26,6 @@ def results_1_to_2(results: Json) -> None:
                 del row["ood"]
         if unbalanced:
             run["selection"]["plain"] = True  # so its heads are chosen again
-        run.setdefault("lam", config["lam"] if run["method"] == "div" else 0.0)
     results["files"] = ["report.png"]  # it wrote no page
     results["version"] = 2
 
@@ -61,10 +60,14 @@ def results_2_to_3(results: Json) -> None:
     results["version"] = 3
 
 
+def without_place(loss: str) -> str:
+    return re.sub(r"(?i)place\b", "", loss)
+
+
 def results_3_to_4(results: Json) -> None:
     """Version 3 has no settings for each model, and may ask for `place` or `layers`."""
     config = results["config"]
-    config["loss"] = re.sub(r"(?i)place\b", "", config.get("loss", "eq6"))
+    config["loss"] = without_place(config.get("loss", "eq6"))
     results["methods"] = [name for name in results["methods"] if name != "place"]
     if config.get("layers") == "last":  # "all" stays, so that training can refuse it
         del config["layers"]
@@ -75,7 +78,8 @@ def results_3_to_4(results: Json) -> None:
     }
     for run in results["runs"] + results["ceilings"]:
         if "rate" in run:
-            run["settings"] = {"lam": run["lam"], "lr": run["rate"]}
+            lam = run.get("lam", config["lam"] if run["method"] == "div" else 0)
+            run["settings"] = {"lam": lam, "lr": run["rate"]}
             run["settings"] |= others.get(run["method"], {})
             if config["backbone"]:  # which had a shape of its own
                 run["settings"] |= dict.fromkeys(MODEL)
@@ -116,5 +120,7 @@ def sweep_2_to_3(sweep: Json) -> None:
     seeds = [run["seed"] for run in sweep["runs"]]
     recipe = {name: first[name] for name in first if name not in names}
     recipe |= {"seed": min(seeds, default=0), "seeds": len(set(seeds))}
+    if "loss" in recipe:
+        recipe["loss"] = without_place(recipe["loss"])
     sweep |= {"version": 3, "names": names, "recipe": recipe}
     sweep.setdefault("warnings", [])

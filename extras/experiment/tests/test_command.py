@@ -54,7 +54,7 @@ def test_the_command_prints_the_table_and_writes_its_files(source, tmp_path):
     assert names == ["ERM", "ERM + Sel", "Div", "Div + Sel"]
     assert b"subset" not in done.stdout and b"--export" not in done.stdout
     for said in (
-        b"One seed decides nothing",
+        b"A few seeds decide nothing",
         b"Trained on ",
         b"No model is usable",
     ):

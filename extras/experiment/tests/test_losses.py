@@ -241,13 +241,13 @@ def test_each_loss_has_its_own_lambda_rows_and_mark(command, capsys):
         ("on-data", Config.lam_on_data),
         ("scores", 7),
     ]
-    assert [(run["method"], run["lam"]) for run in runs] == 2 * expected
+    assert [(run["method"], run["settings"]["lam"]) for run in runs] == 2 * expected
     assert len({run["history"][-1]["l_erm"] for run in runs}) == 8
     printed = capsys.readouterr().out
     sel = [run["rows"]["head"]["ood"] for run in runs]
     gain = cells(printed)["(scores + Sel) - (ERM + Sel)"]
     assert gain == data.difference(sel[3::4], sel[::4])
-    assert "not the paper's: on-data; scores (a control)." in printed
+    assert {"on-data *", "scores + Sel *", "Div"} < cells(printed).keys()
     assert dv.configure(loss="scores", lam=3).lam_scores == 3
 
 

@@ -33,13 +33,13 @@ def test_a_command_that_asks_for_less_prints_less_and_rewrites_nothing(
     for more in ([], ["--rules", "all"], ["--loss", "none"]):
         dv.main([*flags(**settings), *more])
         printed = capsys.readouterr().out
-        assert "with seed 0" in printed and "mine" not in cells(printed)
+        assert "Seeds: 0." in printed and "mine" not in cells(printed)
         assert f"the folder holds {5 if 'none' in more else 4} more" in printed
         assert contents(tmp_path) == before
     for look in (["--rules", "paper"], ["--resume"]):
         dv.main(["--out", str(tmp_path), *look])
         printed = capsys.readouterr().out
-        assert "seeds 0, 1" in printed and "mine" in cells(printed)
+        assert "Seeds: 0, 1." in printed and "mine" in cells(printed)
     assert len(listed(tmp_path)) == 6
 
 

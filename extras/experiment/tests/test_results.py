@@ -232,11 +232,13 @@ def test_after_a_nan_the_advised_command_runs(command, wild):
 def test_a_loss_can_be_added_to_a_folder(command, capsys):
     first = command()["runs"]
     runs = command(loss="on-data,eq6", lam_on_data=2)["runs"]
-    assert runs[:2] == first and (runs[2]["method"], runs[2]["lam"]) == ("on-data", 2)
-    assert [run["lam"] for run in command(loss="on-data", lam_on_data=3)["runs"]] == [
-        0,
-        3,
-    ]
+    assert runs[:2] == first and (runs[2]["method"], runs[2]["settings"]["lam"]) == (
+        "on-data",
+        2,
+    )
+    assert [
+        x["settings"]["lam"] for x in command(loss="on-data", lam_on_data=3)["runs"]
+    ] == [0, 3]
     assert "--lam-on-data was 2.0 and is 3.0" in capsys.readouterr().err
 
 

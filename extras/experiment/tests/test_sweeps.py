@@ -31,7 +31,7 @@ def test_a_cell_is_a_run_and_a_shared_model_is_trained_once(
     tiny, command, trained, capsys
 ):
     dv.main([*GRID, *flags(seeds=2, **tiny)])
-    assert capsys.readouterr().err.startswith("The sweep has 4 cells and 12 models.")
+    assert capsys.readouterr().err.startswith("Reusing 0 stored runs, and training 12.")
     assert sorted(trained) == ["div"] * 8 + ["erm"] * 4
     cell = tiny["out"] / "lam2.0-heads4"
     alone = command(out="alone", lam=2, heads=4, seeds=2)
@@ -59,7 +59,7 @@ def test_it_goes_on_after_a_stop(tiny, trained, monkeypatch):
     assert dv.table(tiny["out"]).count("Div + Sel") >= 4
 
 
-def test_a_corrected_penalty_never_stands_beside_its_old_models(
+def test_a_corrected_penalty_trains_anew_and_its_old_models_are_named(
     tiny, trained, monkeypatch
 ):
     def swept(lams, weight):
@@ -73,9 +73,42 @@ def test_a_corrected_penalty_never_stands_beside_its_old_models(
     assert trained == ["mine"] * 4 + ["erm"]
     low, high = [numbers(cell) for cell in found.cells]
     assert low[0] == high[0] and low[1] != high[1] and "mine + Sel" in dv.table(found)
+    assert "MIXED" not in dv.table(tiny["out"])
     swept([1], weight=2)
-    assert set(sheet_of(tiny).query("method == 'mine'").lam) == {1}
-    assert (tiny["out"] / "lam100.0/old-2/seed0-mine.pt").exists()
+    dv.main(["--sweep", "lam=1", "--out", str(tiny["out"])])
+    assert set(sheet_of(tiny).query("method == 'mine'").lam) == {1, 100}
+    assert "In lam100.0: MIXED" in dv.table(tiny["out"])
+    swept([1, 100], weight=2)
+    assert "MIXED" not in dv.table(tiny["out"])
+
+
+def test_a_shared_erm_counts_once_in_a_paired_difference(tiny):
+    found = dv.sweep(dv.configure(**tiny, seeds=5), {"lam": [1, 4]})
+    ood = [run["rows"]["head"]["ood"] for run in found.cells[1]["runs"]]
+    assert cells(dv.table(found))["lam=4.0"][-2:] == data.difference(
+        ood[1::2], ood[::2]
+    )
+
+
+def test_a_cell_that_is_added_later_chooses_heads_as_the_others(tiny):
+    dv.main(["--sweep", "lam=1", *flags(**tiny)])
+    dv.main(["--sweep", "lam=1,2", "--resume", *flags(out=tiny["out"], labels=3)])
+    dv.main(["--sweep", "lam=3", *flags(out=tiny["out"], dataset="mnist-cifar")])
+    assert set(sheet_of(tiny).labels) == {16} and set(sheet_of(tiny).lam) == {
+        0,
+        1,
+        2,
+        3,
+    }
+
+
+def test_cells_whose_recipe_is_not_stored_get_no_company_of_another(tiny, source):
+    dv.main(["--sweep", "lam=1", *flags(**tiny)])
+    for name in sweep.FILES:  # as in a sweep that 0.4 stopped
+        (tiny["out"] / name).unlink()
+    where = flags(out=tiny["out"], dataset="mnist-cifar", data=source)
+    with pytest.raises(SystemExit, match="would also differ in"):
+        dv.main(["--sweep", "lam=1,2", "--resume", *where])
 
 
 def sheet_of(tiny):
@@ -113,7 +146,7 @@ def test_a_look_at_a_sweep_trains_and_moves_nothing(tiny, grid, monkeypatch, cap
     dv.main([*grid, *flags(out=tiny["out"], rules="all")])
     assert dv.table(found, "all") in capsys.readouterr().out
     assert {x: x.stat().st_mtime_ns for x in tiny["out"].rglob("*")} == stamps
-    with pytest.raises(SystemExit, match="give a cell's folder"):
+    with pytest.raises(SystemExit, match="a cell's folder"):
         dv.main([*grid, *flags(out=tiny["out"], select_by="worst-group")])
 
 
@@ -202,6 +235,8 @@ def test_a_cell_that_diverges_is_named_and_the_others_finish(tiny):
     assert [cell["config"]["lr"] for cell in found.cells] == [1e-3, 1e-2]
     for text in (dv.table(found), dv.table(tiny["out"])):
         assert "In lr1e+30: LEFT OUT. Seed 0" in text and "lr=1e+30" not in text
+    dv.sweep(dv.configure(**tiny), {"lr": [1e-4]}, resume=True)
+    assert "In lr1e+30: LEFT OUT" in dv.table(tiny["out"])
     alone = dv.sweep(
         dv.configure(**tiny | {"out": tiny["out"] / "b"}), {"lr": [1, 1e30]}
     )
@@ -219,5 +254,5 @@ def test_another_sweep_puts_the_first_ones_files_aside(tiny):
     first = contents(tiny["out"])
     swept("lr=0.1")
     assert contents(tiny["out"] / "old-1") == first
-    with pytest.raises(SystemExit, match="a sweep: give a cell"):
+    with pytest.raises(SystemExit, match="a sweep: give --sweep"):
         dv.main(flags(out=tiny["out"], epochs=1))

@@ -68,7 +68,7 @@ def test_a_view_trains_moves_and_rewrites_nothing(pets, folder, words, monkeypat
     assert contents(Path("out")) == before and not list(Path("out").glob("old-*"))
 
 
-@pytest.mark.parametrize("words", ["--jobs 1", "--device cpu"])
+@pytest.mark.parametrize("words", ["--jobs 1", "--device cpu", "--best-epoch"])
 def test_no_flag_that_says_nothing_of_training_sets_a_run_aside(words, no_pictures):
     dv.main(flags(out="out", seeds=1, tuned_lr=0, **TINY | {"batch_size": 2000}))
     with pytest.raises(SystemExit, match="out holds a run of other settings"):

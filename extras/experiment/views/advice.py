@@ -61,9 +61,9 @@ def recommended(results: Results, seed: int, way: str = "") -> Advice:
         return Advice(best, None, False, [f"No model is usable: {why}.", *doubts])
 
     rival = next((row for row in rest if row[0] != best[0]), best)
-    ours, theirs = table.rows_of(results, *best), table.rows_of(results, *rival)
-    pairs = [(x, y) for x in ours for y in theirs if x["seed"] == y["seed"]]
-    always = all(x["score"] > y["score"] for x, y in pairs)
+    theirs = {x["seed"]: x["score"] for x in table.rows_of(results, *rival)}
+    ours = table.rows_of(results, *best)
+    always = all(x["score"] > theirs.get(x["seed"], 0) for x in ours)
     if rival == best or (always and mean(best) - mean(rival) >= margin):
         return Advice(best, None, True, doubts)
     names = " and ".join(f'"{table.row_name(results, *x)}"' for x in (best, rival))

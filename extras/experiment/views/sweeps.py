@@ -32,7 +32,7 @@ def gathered(
     said = {}
     for folder, results in cells.items():
         said[folder.out.name] = results["warnings"]
-        if not diverged(results):
+        if results["runs"] and not diverged(results):
             said[folder.out.name] = cautions(results)
             found.cells.append(results)
             for run in every_run(results):

@@ -13,8 +13,8 @@ from ..settings.presets import configure
 from ..terminal import some
 
 BASELINES = ("erm-tuned", "erm-warmup", "placebo")  # the controls for Div
-CONTROLS = (*BASELINES, "scores", "windows")
-OURS = (*CONTROLS, "on-data", "place")  # only stored runs have `place`, and `band`
+# Only stored runs have the loss `place`, and the rule `band`.
+OURS = (*BASELINES, "on-data", "scores", "windows", "place")
 OUR_RULES = ("subset", "factors", "few", "blind", "band")
 BEST = "_best_epoch"
 # What each way to choose heads saw.
@@ -22,6 +22,7 @@ SAW = {"all": "nothing", "few": "{few} val labels", "chosen": "what you saw"}
 SAW |= dict.fromkeys(["head", "subset", "factors"], "{val} val labels")
 SAW |= dict.fromkeys(["all" + BEST, "head" + BEST], "{val} val labels, each epoch")
 SAW |= dict.fromkeys(["blind", "band"], "training labels")
+INTERVALS = "A few seeds decide nothing. From five on, brackets hold the 95% interval."
 FEW_VALIDATION_IMAGES = 100
 NO_CHANGE = FREE - {"select_by"} | {"plain", "bfloat16"}  # to the paper's experiment
 
@@ -95,17 +96,15 @@ def named(results: Results, choices: Iterable[tuple[str, str]]) -> data.Named:
 
 def paired(above: list[data.Row], below: list[data.Row], key: str) -> list[str]:
     """The difference in a figure, over the seeds that both have."""
-    pairs = [
-        (x, y) for x in above for y in below if x["seed"] == y["seed"] and key in x
-    ]
+    other = {row["seed"]: row[key] for row in below if key in row}
+    pairs = [(x[key], other[x["seed"]]) for x in above if x["seed"] in other]
     if not pairs:
         return []
-    return data.difference([x[key] for x, _ in pairs], [y[key] for _, y in pairs])
+    return data.difference(*zip(*pairs, strict=True))
 
 
 def columns_of(figures: Iterable[str], has_ood: bool) -> dict[str, str]:
-    names = {"id": "ID", "ood": "OOD", "test": "test accuracy"}
-    names["worst_group"] = "worst group"
+    names = {"id": "ID", "ood": "OOD", "test": "test accuracy"} | data.COLUMNS
     del names["test" if has_ood else "ood"]
     return {key: name for key, name in names.items() if key in figures}
 
@@ -137,7 +136,7 @@ def table(results: Results, rules: str = "") -> str:
     gains = data.markdown(differences(results, ways))
     notes = legend(results)
     if ways[0].endswith(BEST):  # which one sentence says for all rows
-        notes.append(f"{data.BEST_EPOCH} results.csv has the last epoch's too.")
+        notes.append(f"{data.BEST_EPOCH} A row of the last epoch says so.")
         rows = {name.replace(", best epoch", ""): own for name, own in rows.items()}
 
     shown = columns(results) | {"heads": "heads", "saw": "selection saw"}
@@ -150,11 +149,8 @@ def table(results: Results, rules: str = "") -> str:
         changed = {x for x, y in config.settings().items() if y != getattr(usual, x)}
         top = data.beside_the_paper(rows, changed <= NO_CHANGE)
 
-    seeds = seeds_of(results)
-    which = f"seed {seeds[0]}"
-    if len(seeds) > 1:
-        which = f"seeds {some(seeds, 20)}, as mean +/- standard deviation"
-    parts = [f"{results['data']['source']}\nOn test images, with {which}", top, gains]
+    seeds = f"Seeds: {some(seeds_of(results), 20)}. +/- is their standard deviation"
+    parts = [f"{results['data']['source']}, on test images\n{seeds}", top, gains]
     parts += ["\n".join(notes), "\n".join(cautions(results))]
     return "\n\n".join(filter(None, parts))
 
@@ -199,27 +195,15 @@ def legend(results: Results) -> list[str]:
         "If a shortcut holds there, it helps.",
         "worst_group": "Worst group: the worst pairing of class and shortcut.",
     }
-    notes = [meanings[key] for key in columns(results)]
+    notes = [meanings[key] for key in meanings if key in columns(results)]
     by = "accuracy" if config["select_by"] == "mean" else "worst-group accuracy"
     notes.append(
         f"Sel keeps what select_heads chooses: by the paper's rule, the one head "
         f"with the best {by} on validation images."
     )
-    seeds = len(seeds_of(results))
-    if seeds == 1:
-        notes.append("One seed decides nothing: try --seeds 10.")
-    elif seeds < data.ENOUGH_SEEDS:
-        notes.append(f"From --seeds {data.ENOUGH_SEEDS} on, differences get intervals.")
-    else:
-        notes.append("Brackets hold the 95% interval, paired by seed.")
-
-    ours = [
-        title(results, method) + (" (a control)" if method in CONTROLS else "")
-        for method in methods
-        if method in OURS
-    ]
-    if ours:
-        notes.append(f"A * marks what is ours, not the paper's: {'; '.join(ours)}.")
+    notes.append(INTERVALS)
+    if any(map(mark, methods)):
+        notes.append("A * marks what is ours, and not the paper's.")
     if "erm-tuned" in methods:
         notes.append("ERM, tuned has a rate and a schedule of its own.")
     if results["ceilings"]:

@@ -88,7 +88,8 @@ function drawSwitches({ run, keep, way }) {
   for (const button of $("choices").children) {
     button.setAttribute("aria-pressed", button.dataset.rule === way);
   }
-  fill("choice-note", way ? RULES[way][1] : "Your own choice of heads.");
+  const ready = "The buttons give ready-made choices, and each explains itself here.";
+  fill("choice-note", way && way !== "all" ? RULES[way][1] : ready);
   let heads = keep.length === run.H ? "all heads" : `${keep.length} of ${run.H} heads`;
   if (keep.length && keep.length < Math.min(run.H, 7)) heads = headList(keep);
   const epoch = results?.watched ? ", last epoch" : "";
@@ -113,7 +114,7 @@ function drawScores({ run }, answers) {
 
   function figure(key, name) {
     const moved = change(now[key] - before[key]);
-    const note = moved ? `${moved} from ${percent(before[key])}` : "as with all heads";
+    const note = moved ? `${moved} from ${percent(before[key])}` : "unchanged";
     const value = el("b", { id: key, "data-value": now[key] }, percent(now[key]));
     return el("div", {}, name, value, el("small", {}, note));
   }
@@ -174,8 +175,8 @@ function drawGalleries({ run }, answers) {
   const { images } = run;
   const before = answersOf(run, range(run.H));
   const kinds = {
-    "Now right": [false, true],
-    "Now wrong": [true, false],
+    "Newly right": [false, true],
+    "Newly wrong": [true, false],
     "Still wrong": [false, false],
   };
   function figure(shown) {
@@ -196,7 +197,7 @@ function drawGalleries({ run }, answers) {
       {},
       el("h3", {}, `${title}: ${count(total, "image")}`),
       gallery(shown.slice(0, PICTURES)),
-      rest.length > 0 && el("details", {}, el("summary", {}, `${rest.length} more`), gallery(rest)),
+      rest.length > 0 && el("details", {}, el("summary", {}, count(rest.length, "more picture")), gallery(rest)),
     );
   });
   fill("galleries", galleries);

@@ -13,7 +13,7 @@ const METHODS = {
 };
 // Each way to choose heads: its name, here and in the table, and what it means.
 const RULES = {
-  all: ["All heads", "Every head is on, as in training."],
+  all: ["All heads"],
   head: ["Sel", "Sel is the paper's rule: keep the head that does best on validation images."],
   subset: ["subset", "“subset” is our rule: keep the set of heads that does best on validation images."],
   factors: [
