@@ -11,7 +11,15 @@ from . import api, edits, files
 from .inputs import datasets
 from .runs import given, store, sweep
 from .runs.folder import Folder, other_settings
-from .settings.config import LOOKING, MACHINE, OPTIONS, Config, Settings, flag
+from .settings.config import (
+    LOOKING,
+    MACHINE,
+    OPTIONS,
+    Config,
+    Settings,
+    choice_of,
+    flag,
+)
 from .settings.flags import RULES, add_flag, main_parser, new_parser, path
 from .settings.presets import configure
 from .terminal import plain_errors
@@ -114,7 +122,7 @@ def with_run(flags: Settings, settings: Settings) -> None:
         print(api.table(results))
         print(f"\nresults.csv, the reports and the models are in {out}")
         # An export is to choose as this command's table did.
-        settings = {x: results["config"][x] for x in ("select_by", "labels")}
+        settings = choice_of(results["config"])
         stored = store.read_results(out)["config"]
         words = []
         for name, value in settings.items():
@@ -139,7 +147,7 @@ def trains(flags: Settings, config: Config) -> bool:
         return not config.keep
     if looking != ("dataset" in flags):
         return not looking
-    stored = store.stored(path(config.out))
+    stored = store.stored(config.folder)
     if not stored:
         return True
     same = "model" not in stored and stored["config"]["dataset"] == config.dataset

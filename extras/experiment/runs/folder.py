@@ -15,7 +15,15 @@ from diversevit import data
 
 from .. import files
 from ..inputs import datasets
-from ..settings.config import FREE, LAMBDAS, Config, Settings, flag, from_stored
+from ..settings.config import (
+    FREE,
+    LAMBDAS,
+    Config,
+    Settings,
+    choice_of,
+    flag,
+    from_stored,
+)
 from ..settings.presets import enough_steps, for_own_data
 from ..terminal import some
 from . import devices, models, store
@@ -118,7 +126,7 @@ class Folder:
         if config.retrain and resume:
             raise data.InputError("--retrain puts aside the models that --resume needs")
         config = with_data(config, dataset)
-        stored = store.stored(Path(config.out).expanduser())
+        stored = store.stored(config.folder)
         resume = resume and bool(stored)
         if resume:
             refuse_without_images(stored, config.asked(), config.out)
@@ -144,12 +152,11 @@ class Folder:
 
     @property
     def out(self) -> Path:
-        return Path(self.config.out).expanduser()
+        return self.config.folder
 
     def jobs(self) -> list[Method]:
         """Every method, for every seed. They choose heads as the folder did."""
-        stored = self.results.get("config", {})
-        choice = {x: stored[x] for x in ("select_by", "labels") if x in stored}
+        choice = choice_of(self.results.get("config", {}))
         classes = len(self.images.first.classes)
         configs = [
             replace(self.config, seed=x, **choice) for x in self.config.each_seed

@@ -53,7 +53,7 @@ def scored(path: Path, config: Config) -> Iterator[tuple[Results, Images, ViT]]:
         name = Path(config.dataset).resolve().name
         config = replace(config, out=f"runs/{name}-{path.stem}")
     config = replace(config, seeds=1, best_epoch=False)
-    out = Path(config.out).expanduser()
+    out = config.folder
     model = models.load_for_tool(path, config)
     images = images_for(model, config)
     results = described(config, images)

@@ -8,7 +8,7 @@ from diversevit import ViT, data
 from ..inputs import datasets
 from ..methods.judge import judged
 from ..methods.scores import Scores
-from ..settings.config import Config
+from ..settings.config import Config, choice_of
 from .store import Run
 
 NO_REPLAY = "The rule `factors` is left out: a replay of its heads misses the logits."
@@ -21,7 +21,7 @@ def scored(run: data.Run, scores: Scores, config: Config, dataset: data.Dataset)
         "rows": scores.beside(run, config.labels, config.seed),
         "left_out": "" if scores.val.replays else NO_REPLAY,
         "heads": scores.heads(datasets.suggests(dataset)),
-        "selection": {"select_by": config.select_by, "labels": config.labels},
+        "selection": choice_of(vars(config)),
     }
 
 

@@ -20,6 +20,7 @@ from ..settings.config import (
     OPTIONS,
     Config,
     Settings,
+    choice_of,
     flag,
     from_stored,
 )
@@ -213,7 +214,7 @@ def begin(found: Sweep, folders: list[Folder]) -> None:
     Every cell chooses heads as one that has models did.
     """
     trained = max(folders, key=lambda folder: len(folder.results["runs"]))
-    choice = {x: trained.results["config"][x] for x in ("select_by", "labels")}
+    choice = choice_of(trained.results["config"])
     for folder in folders:
         folder.results["config"] |= choice
     found.recipe |= choice

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ..settings.config import MODEL
+from ..settings.config import MODEL, choice_of
 
 Json = dict[str, Any]
 BALANCED = ("shapes", "mnist-cifar", "waterbirds")  # in `val` and `test`
@@ -19,7 +19,7 @@ def results_1_to_2(results: Json) -> None:
     results.setdefault("methods", ["erm", "div"])
     unbalanced = results["data"]["attributes"] and config["dataset"] not in BALANCED
     for run in results["runs"] + results["ceilings"]:
-        run.setdefault("selection", {x: config[x] for x in ("select_by", "labels")})
+        run.setdefault("selection", choice_of(config))
         for row in run["rows"].values():
             row["test"] = row["ood"]
             if unbalanced:

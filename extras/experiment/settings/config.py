@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 import diversevit as dv
@@ -15,7 +16,8 @@ FROM_IMAGES = ("image_size", "classes", "channels")
 MODEL = [x.name for x in fields(ViTConfig) if x.name not in FROM_IMAGES]
 # These change where the work is done, or what is shown of a trained model.
 MACHINE = {"data", "out", "device", "jobs", "threads"}
-LOOKING = {"keep", "select_by", "labels", "rules"}
+CHOOSING = ("select_by", "labels")
+LOOKING = {*CHOOSING, "keep", "rules"}
 # And these change which models there are. None of the three kinds changes a model.
 FREE = MACHINE | LOOKING | {"dataset", "seed", "seeds", "loss", "ceiling"}
 FREE |= {"retrain", "resume"}
@@ -107,6 +109,10 @@ class Config(Recipe, ViTConfig):
     def each_seed(self) -> range:
         return range(self.seed, self.seed + self.seeds)
 
+    @property
+    def folder(self) -> Path:
+        return Path(self.out).expanduser()
+
     def shape(self) -> ViTConfig:
         """The model, but for what is taken from the images."""
         return dv.ViTConfig(**{name: getattr(self, name) for name in MODEL})
@@ -129,6 +135,11 @@ KINDS |= {kind | None: kind for kind in KINDS}
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def choice_of(settings: Settings) -> Settings:
+    """Those by which heads are chosen."""
+    return {name: settings[name] for name in CHOOSING if name in settings}
 
 
 def from_stored(settings: Settings) -> Config:

@@ -10,7 +10,7 @@ from ..methods.replay import fold
 from ..runs import devices, given, models, store
 from ..runs.plan import Images
 from ..runs.store import Results, Run, find_run, model_file
-from ..settings.config import Config, Settings
+from ..settings.config import Config, Settings, choice_of
 from ..terminal import some
 from . import advice, look, table
 
@@ -33,7 +33,7 @@ def export(out: str, asked: Settings, path: Path, method: str, way: str) -> str:
     results = look.narrowed(results, seeds, methods or store.methods_of(results))
 
     pictures, gone = images_at_hand(results, config, asked)
-    choosing = asked.keys() & {"select_by", "labels"} or (config.keep and not method)
+    choosing = choice_of(asked) or (config.keep and not method)
     if choosing and not pictures and look.needs_scoring(results, config):
         hint = ". Give --method too" if config.keep else ""
         raise data.InputError(f"No heads can be scored, since {gone}{hint}")
@@ -49,14 +49,18 @@ def export(out: str, asked: Settings, path: Path, method: str, way: str) -> str:
     run = find_run(results, seed, method)
     row = {"keep": config.chosen} if unscored else run["rows"][way]
 
-    write(path, Path(out).expanduser(), run, row, table.saw(results, way))
+    write(path, config.folder, run, row, table.saw(results, way))
     try:
         model = models.load_for_tool(path, config)
         scores = f"It has no figure, since {gone}."
         if pictures:
             with devices.exact(config.device):
                 own = given.own_row(model, pictures.of(config))
-            scores = in_words(own, table.columns(results))
+            figures = [f"{y} {own[x]:.1f}%" for x, y in table.columns(results).items()]
+            scores = (
+                f"The file scores {own['val']:.1f}% on validation images. "
+                f"On test images: {', '.join(figures)}."
+            )
     except BaseException:
         path.unlink()
         raise
@@ -88,11 +92,3 @@ def write(path: Path, out: Path, run: Run, row: data.Row, saw: str) -> None:
     backbone = Path(saved["config"]["backbone"]).name
     saved["config"] = {"crop": saved["config"]["crop"], "backbone": backbone}
     store.write_checkpoint(path, pruned=saved | {"keep": row["keep"], "saw": saw})
-
-
-def in_words(row: data.Row, columns: dict[str, str]) -> str:
-    figures = [f"{name} {row[key]:.1f}%" for key, name in columns.items()]
-    return (
-        f"The file scores {row['val']:.1f}% on validation images. "
-        f"On test images: {', '.join(figures)}."
-    )

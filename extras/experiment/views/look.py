@@ -14,7 +14,7 @@ from ..runs.folder import as_stored, changes, refuse_without_images, with_data
 from ..runs.given import images_for
 from ..runs.plan import Images
 from ..runs.store import Results, Run, every_run, model_file
-from ..settings.config import LOOKING, Config, Settings
+from ..settings.config import LOOKING, Config, Settings, choice_of
 from ..terminal import command
 
 MORE = "Of finished models, the folder holds"
@@ -55,18 +55,13 @@ def narrowed(results: Results, seeds: Sequence[int], methods: Sequence[str]) -> 
 def load_images(
     runs: list[Run], config: Config, dataset: data.Dataset | None = None
 ) -> Images:
-    out = Path(config.out).expanduser()
-    file = model_file(out, runs[0]["seed"], runs[0]["method"])
+    file = model_file(config.folder, runs[0]["seed"], runs[0]["method"])
     return images_for(models.load_for_tool(file, config), config, dataset)
 
 
-def choice_of(config: Config) -> Settings:
-    return {"select_by": config.select_by, "labels": config.labels}
-
-
 def needs_scoring(results: Results, config: Config) -> bool:
-    runs = results["runs"]
-    return bool(config.keep) or any(x["selection"] != choice_of(config) for x in runs)
+    choice = choice_of(vars(config))
+    return bool(config.keep) or any(x["selection"] != choice for x in results["runs"])
 
 
 def rescore(results: Results, config: Config, images: Images | None) -> None:
@@ -75,7 +70,6 @@ def rescore(results: Results, config: Config, images: Images | None) -> None:
     if images is None:
         return
 
-    out = Path(config.out).expanduser()
     found = {name for run in results["runs"] for name in changes(run, config, images)}
     changed = sorted(found - {"the precision", "the pretrained weights"})
     if changed:
@@ -87,11 +81,12 @@ def rescore(results: Results, config: Config, images: Images | None) -> None:
         results["ceilings"] = []
     with devices.exact(config.device):
         for run in results["runs"]:
-            anew = bool(changed) or run["selection"] != choice_of(config)
+            anew = bool(changed) or run["selection"] != choice_of(vars(config))
             if not anew and not config.keep:
                 continue
             own = replace(config, seed=run["seed"])
-            model = models.load_for_tool(model_file(out, own.seed, run["method"]), own)
+            file = model_file(own.folder, own.seed, run["method"])
+            model = models.load_for_tool(file, own)
             scores = records.scores_for(model, images.of(own), config)
             if anew:
                 score_again(run, scores, own, images.of(own), bool(changed))
