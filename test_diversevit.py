@@ -320,7 +320,9 @@ def trained(lam, seed):
     return untrained, model
 
 
+@data.kept_threads()
 def test_training_lowers_l_div_if_lambda_is_positive_and_not_otherwise():
+    torch.set_num_threads(1)  # or it crawls on a busy computer
     images = two_cues(50, 0.5, 9).inputs
 
     def l_div(model):
