@@ -163,8 +163,7 @@ def test_dfr_weighs_groups_equally_and_so_drops_the_shortcut():
 
 
 def test_what_sees_the_groups_raises_the_worst_one(tmp_path):
-    small = dict(dim=32, depth=1, epochs=5, lr=4e-3, loss="none", device="cpu")
-    config = dv.configure(preset="quick", out=tmp_path, **small)
+    config = dv.configure(preset="quick", out=tmp_path, loss="none", device="cpu")
     rows = dv.run(config)["runs"][0]["rows"]
     model = models.load_for_tool(tmp_path / "seed0-erm.pt", config)
     rows |= probes.with_fewer_labels(model, data.shapes(0.9, 0), 0)
