@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..experiment.runs import sweep
-from . import centred, mini, paper, probes, rates
+from . import centred, mini, paper, precision, probes, rates
 from .study import Part, Study
 
 STORED = Path(__file__).parents[2] / "docs/results"
@@ -25,6 +25,7 @@ STUDIES = {
     "mini-tuning": mini.TUNING,
     "rates": rates.STUDY,
     "centred": centred.STUDY,
+    "precision": precision.STUDY,
     "paper": paper.STUDY,
     "paper-100": paper.AS_PUBLISHED,
     "paper-20": paper.TWENTY,

@@ -15,7 +15,7 @@ import data
 import diversevit as dv
 from extras.experiment.runs import store
 from extras.experiment.runs.plan import TITLES
-from extras.studies import catalogue, centred, mini, paper, rates
+from extras.studies import catalogue, centred, mini, paper, precision, rates
 from extras.studies.catalogue import STORED
 from extras.studies.study import Cell
 
@@ -412,6 +412,21 @@ def worst_groups():
     return table(["rule", "Waterbirds", COLUMNS[1]], *lines)
 
 
+# The reference
+
+
+def rounding():
+    records, lines = stored("precision"), []
+    for name, cell in precision.CELLS.items():
+        lines.append([name])
+        for way in precision.WAYS.values():
+            rounded, exact = precision.pair(cell, way)
+            assert all(x["made"].endswith("bfloat16") for x in rounded.among(records))
+            assert all(x["made"].endswith("float32") for x in exact.among(records))
+            lines[-1].append(lead(rounded.values(records), exact.values(records)))
+    return table(["", *precision.WAYS], *lines)
+
+
 # The README
 
 
@@ -460,6 +475,7 @@ PAGES = {
     + [sel_by_method, rescue, deep, best_sel, centring, centred_counts, special]
     + [special_full, pruning_at_one_rate],
     "editing.md": [confident],
+    "reference.md": [rounding],
     "results.md": [worst_groups, quick, strong, strong_limits, complete],
     "waterbirds.md": [birds_table, birds_gains],
 }
