@@ -4,17 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from ..experiment.runs import sweep
-from . import centred, mini, paper, precision, probes, rates
+from . import centred, mini, paper, precision, probes, quick, rates
 from .study import Part, Study
 
 STORED = Path(__file__).parents[2] / "docs/results"
 
-REAL = dict(dataset="mnist-cifar")
 STRONG = dict(dataset="shapes", preset="strong", loss="eq6,on-data,scores")
 SAME_TIME = STRONG | dict(lr=2e-3, div_batch=10, epochs=24, loss="none")  # ERM's best
-STRONG_REAL = STRONG | REAL | dict(loss="on-data,scores")
+STRONG_REAL = STRONG | dict(dataset="mnist-cifar", loss="on-data,scores")
 LONG = STRONG_REAL | dict(epochs=120, loss="on-data")
-COMPLETE = REAL | dict(preset="complete")
+COMPLETE = dict(dataset="mnist-cifar", preset="complete")
 MIXED = COMPLETE | dict(dataset="shapes", depth=2)
 BIRDS = dict(dataset="waterbirds", loss="eq6,on-data")
 EVERY_RULE: dict[str, Any] = dict(probe=probes.with_fewer_labels, also=("",))
@@ -29,7 +28,7 @@ STUDIES = {
     "paper": paper.STUDY,
     "paper-100": paper.AS_PUBLISHED,
     "paper-20": paper.TWENTY,
-    "quick": Study([Part(REAL, range(10))], **EVERY_RULE),
+    "quick": Study([quick.PART], **EVERY_RULE),
     "strong": Study(
         [Part(x, range(10)) for x in (STRONG, SAME_TIME, STRONG_REAL)]
         + [Part(LONG, range(3))]

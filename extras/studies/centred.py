@@ -28,19 +28,18 @@ import diversevit as dv
 from diversevit import ViT, data
 
 from ..experiment.methods.replay import Outputs, finish
-from . import mini, rates
+from . import mini, quick, rates
 from .study import Cell, Part, Study
 
 IMAGES = 1000
-QUICK = dict(dataset="mnist-cifar")
 RATES = {"shapes": [3e-4, 1e-3, 2.5e-3], "mnist-cifar": [1e-3, 2.5e-3]}
 CELLS = {
     "`mini` on `shapes`, Div": Cell(mini.ON_SHAPES, "div"),
     "`mini` on `shapes`, the control": Cell(mini.ON_SHAPES, "erm-tuned"),
     "`mini` on MNIST-CIFAR, Div": Cell(mini.ON_REAL, "div"),
     "`mini` on MNIST-CIFAR, the control": Cell(mini.ON_REAL, "erm-tuned"),
-    "`quick` on MNIST-CIFAR, Div": Cell(QUICK, "div"),
-    "`quick` on MNIST-CIFAR, ERM": Cell(QUICK, "erm"),
+    "`quick` on MNIST-CIFAR, Div": Cell(quick.SETTINGS, "div"),
+    "`quick` on MNIST-CIFAR, ERM": Cell(quick.SETTINGS, "erm"),
 }
 
 
@@ -84,7 +83,7 @@ def probe(model: ViT, dataset: data.Dataset, seed: int) -> data.Rows:
     return rows | {"confident": row}
 
 
-PARTS = [*mini.SHAPES.parts, *mini.REAL.parts, Part(QUICK, range(10))]
+PARTS = [*mini.SHAPES.parts, *mini.REAL.parts, quick.PART]
 PARTS += [Part(rates.on(x), rates.SEEDS[x], {"lr": RATES[x]}) for x in RATES]
 PAIRS = tuple(
     (f"{name}: centred - zeroed", x._replace(way="centred"), x._replace(way="head"))

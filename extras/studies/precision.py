@@ -10,17 +10,16 @@ Decides   bfloat16 minus float32, paired by seed, for each method. A difference 
           if its 95% interval leaves out 0. Among ten intervals, one may do so by chance
 """
 
-from . import mini
-from .study import Cell, Part, Study
+from . import mini, quick
+from .study import Cell, Study
 
-QUICK = dict(dataset="mnist-cifar")
 BOTH = {"bfloat16": [False, True]}
 CELLS = {
     "`mini` on `shapes`, ERM": Cell(mini.ON_SHAPES, "erm"),
     "`mini` on `shapes`, Div": Cell(mini.ON_SHAPES, "div"),
     "`mini` on `shapes`, the control": Cell(mini.ON_SHAPES, "erm-tuned"),
-    "`quick` on MNIST-CIFAR, ERM": Cell(QUICK, "erm"),
-    "`quick` on MNIST-CIFAR, Div": Cell(QUICK, "div"),
+    "`quick` on MNIST-CIFAR, ERM": Cell(quick.SETTINGS, "erm"),
+    "`quick` on MNIST-CIFAR, Div": Cell(quick.SETTINGS, "div"),
 }
 WAYS = {"all heads": "all", "Sel": "head"}
 
@@ -32,7 +31,7 @@ def pair(cell: Cell, way: str) -> tuple[Cell, Cell]:
     return rounded, exact
 
 
-PARTS = [Part(mini.ON_SHAPES, range(20), BOTH), Part(QUICK, range(10), BOTH)]
+PARTS = [part._replace(grid=BOTH) for part in (*mini.SHAPES.parts, quick.PART)]
 PAIRS = tuple(
     (f"{name}, {heads}: bfloat16 - float32", *pair(cell, way))
     for name, cell in CELLS.items()

@@ -15,7 +15,7 @@ import data
 import diversevit as dv
 from extras.experiment.runs import store
 from extras.experiment.runs.plan import TITLES
-from extras.studies import catalogue, centred, mini, paper, precision, rates
+from extras.studies import catalogue, centred, mini, paper, precision, quick, rates
 from extras.studies.catalogue import STORED
 from extras.studies.study import Cell
 
@@ -331,8 +331,8 @@ def weights():
 # Our own losses, and Waterbirds
 
 
-def quick():
-    erm = Cell(catalogue.REAL, "erm")
+def quick_gains():
+    erm = Cell(quick.SETTINGS, "erm")
     whole, sel = values("quick", erm), values("quick", erm, "head")
     div = values("quick", erm._replace(method="div"), "head")
     return (
@@ -407,7 +407,7 @@ def worst_groups():
     rules |= {"`factors`": "factors", "DFR": "dfr"}
     lines = []
     for name, way in rules.items():
-        real = values("quick", Cell(catalogue.REAL, "erm", way), figure="worst_group")
+        real = values("quick", Cell(quick.SETTINGS, "erm", way), figure="worst_group")
         lines.append([name, spread(birds("erm", way, "worst_group")), spread(real)])
     return table(["rule", "Waterbirds", COLUMNS[1]], *lines)
 
@@ -476,7 +476,7 @@ PAGES = {
     + [special_full, pruning_at_one_rate],
     "editing.md": [confident],
     "reference.md": [rounding],
-    "results.md": [worst_groups, quick, strong, strong_limits, complete],
+    "results.md": [worst_groups, quick_gains, strong, strong_limits, complete],
     "waterbirds.md": [birds_table, birds_gains],
 }
 FIGURE = r"\d \+/- \d|\d \[[+-]|(?<![\d.])\d\d\.\d(?![\d.])"
